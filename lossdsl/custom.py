@@ -1,0 +1,97 @@
+"""A user's plain function as a part: it names the inputs it wants and gets the rest from `kwargs`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from lossdsl.errors import CustomPartError, Error, suggest
+from lossdsl.imports import load_function, source_digest
+from lossdsl.parts import ImportPath, Part, param
+
+
+@attrs.frozen(slots=False)
+class CustomFunction(Part):
+    """Mixed into each axis's `custom` part, which says in `offers` what its function may ask for."""
+
+    offers: ClassVar[tuple[str, ...]]
+
+    import_path: ImportPath = param(doc='The function: `"file.py:fn"` or `"pkg.mod.fn"`.')
+    kwargs: dict[str, Any] = param(factory=dict, doc="Its other arguments, checked against its signature at load.")
+
+    def __attrs_post_init__(self) -> None:
+        _ = self.reads, self.digest  # import, check and pin the source now, not in the first step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process imports the function for itself.
+        return functools.partial(type(self), **attrs.asdict(self, recurse=False)), ()
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        return load_function(self.import_path)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return source_digest(self.import_path)
+
+    @functools.cached_property
+    def reads(self) -> frozenset[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        causes = []
+        for key in self.kwargs:
+            if key in self.offers:
+                causes.append(f"kwargs.{key} hides the input of that name; rename it")
+            elif key not in named and not takes_any:
+                causes.append(f"has no parameter {key!r} for kwargs; {suggest(key, named.keys() - set(self.offers))}")
+        for name, parameter in named.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                causes.append(f"takes {name!r} by position only, but arguments are passed by name")
+            elif name not in self.offers and name not in self.kwargs and parameter.default is parameter.empty:
+                causes.append(f"asks for {name!r}, which is not in kwargs and is no input; {suggest(name, self.offers)}")
+        if causes:
+            raise CustomPartError(f"{self.import_path} {'; it also '.join(causes)}")
+        return frozenset(named.keys() & set(self.offers))
+
+    def call(self, **inputs: Callable[[], Any]) -> Any:
+        """Calls the function. Each input is a thunk, so that only those it asks for are computed."""
+        arguments = {name: _as_tensor(inputs[name]()) for name in self.reads}
+        try:
+            return self.function(**arguments, **self.kwargs)
+        except Error:
+            raise
+        except Exception as error:
+            line = inspect.trace()[min(1, len(inspect.trace()) - 1)].lineno
+            cause = f"{self.import_path} raised {type(error).__name__} at line {line}: {error}"
+            raise CustomPartError(cause) from error
+
+    def as_array(self, returned: Any, length: int, unit: str, *, bools: bool = False) -> NDArray[Any]:
+        """What the function returned, checked to be one bool or number per `unit`."""
+        wanted = f"{self.import_path} must return one {'bool' if bools else 'number'} per {unit} ({length})"
+        try:
+            values = np.asarray(returned.tolist() if hasattr(returned, "tolist") else returned)
+        except ValueError as error:
+            raise CustomPartError(f"{wanted}, not a ragged list") from error
+        if values.shape != (length,):
+            raise CustomPartError(f"{wanted}, not a {type(returned).__name__} of shape {values.shape}")
+        if values.dtype.kind not in "biuf" or (bools and not np.isin(values, (0, 1)).all()):
+            raise CustomPartError(f"{wanted}, not values of type {values.dtype}")
+        return values.astype(bool if bools else np.float64)
+
+    def require_finite(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        if not np.isfinite(values).all():
+            raise CustomPartError(f"{self.import_path} returned NaN or infinity for something that trains")
+        return values
+
+
+def _as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    import torch  # not at the top: `check` and `explain` start without it
+
+    return torch.tensor(value)  # a copy, so that a function may write to its input

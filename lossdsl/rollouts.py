@@ -1,0 +1,142 @@
+"""Rollouts: the seam between sampling and training."""
+
+import math
+from typing import Any
+
+import attrs
+
+from lossdsl.errors import RolloutError, suggest
+
+TRAINABLE_ROLES = ("system", "user", "assistant", "tool")
+ROLES = (*TRAINABLE_ROLES, "template")
+# Per-token fields that a model fills in after sampling.
+SCORE_FIELDS = ("old_logprobs", "old_entropy", "ref_logprobs", "teacher_logprobs")
+INVALID_TOOL_CALL = "invalid_tool_call"
+MALFORMED_THINKING = "malformed_thinking"
+MAX_TOKEN_ID = 2**31 - 1
+
+
+def _as_list(values: Any) -> Any:
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    return list(values) if isinstance(values, tuple | range) else values
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
+
+
+def _require(holds: object, name: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise RolloutError(f"{name} must be {wanted}, not {value!r:.80}")
+
+
+def _require_type(owner: object, wanted: str, kinds: tuple[type, ...], *names: str, optional: bool = True) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        fits = isinstance(value, kinds) and (bool in kinds or not isinstance(value, bool))
+        _require(fits or (optional and value is None), name, wanted, value)
+
+
+@attrs.define
+class Span:
+    """A run of tokens with one role. It follows the span before it unless `parent` says otherwise (-1: a new root)."""
+
+    role: str
+    token_ids: list[int] = attrs.field(converter=_as_list)
+    sampled: bool = False
+    logprobs: list[float] | None = attrs.field(default=None, converter=_as_list)
+    flags: list[str] = attrs.field(factory=list, converter=_as_list)
+    tool_name: str | None = None
+    parent: int | None = None
+    text: str | None = None
+    old_logprobs: list[float] | None = attrs.field(default=None, converter=_as_list)
+    old_entropy: list[float] | None = attrs.field(default=None, converter=_as_list)
+    ref_logprobs: list[float] | None = attrs.field(default=None, converter=_as_list)
+    teacher_logprobs: list[float] | None = attrs.field(default=None, converter=_as_list)
+
+    def __attrs_post_init__(self) -> None:
+        if self.role not in ROLES:
+            raise RolloutError(f"unknown role {self.role!r:.80}; {suggest(self.role, ROLES)}")
+        _require_type(self, "true or false", (bool,), "sampled", optional=False)
+        _require_type(self, "a list", (list,), "token_ids", "flags", optional=False)
+        _require_type(self, "a list", (list,), "logprobs", *SCORE_FIELDS)
+        _require_type(self, "a string", (str,), "tool_name", "text")
+        _require_type(self, "a span's index", (int,), "parent")
+        _require(all(isinstance(flag, str) for flag in self.flags), "flags", "strings", self.flags)
+        _require(self.role == "assistant" or not self.sampled, "the role of a sampled span", "'assistant'", self.role)
+        ids = self.token_ids
+        if not set(map(type, ids)) <= {int} or (ids and not 0 <= min(ids) <= max(ids) <= MAX_TOKEN_ID):
+            wrong = next(token for token in ids if type(token) is not int or not 0 <= token <= MAX_TOKEN_ID)
+            _require(False, "each of token_ids", f"a whole number from 0 to {MAX_TOKEN_ID}", wrong)
+        for name in ("logprobs", *SCORE_FIELDS):
+            if (values := self.per_token(name)) and not set(map(type, values)) <= {float, int, type(None)}:
+                for value in values:
+                    number = isinstance(value, float | int | None) and not isinstance(value, bool)
+                    _require(number, f"each of {name}", "a number", value)
+
+    def per_token(self, name: str) -> list[float] | None:
+        """The field `name`, checked again against the tokens because it may have been filled in later."""
+        values: list[float] | None = getattr(self, name)
+        if values is not None and len(values) != len(self.token_ids):
+            raise RolloutError(f"{name} has {len(values)} values for {len(self.token_ids)} token_ids")
+        return values
+
+
+@attrs.define
+class Rollout:
+    """One attempt at one prompt. Its group is `(env, group_id)`."""
+
+    id: str
+    group_id: str
+    env: str
+    spans: list[Span] = attrs.field(converter=_as_list, kw_only=True)
+    reward: float | None = attrs.field(default=None, converter=_as_number)
+    rewards: dict[str, float | None] = attrs.field(factory=dict)
+    temperature: float = 1.0
+    stop_reason: str | None = None
+    error: str | None = None
+    policy_version: int | None = None
+    info: dict[str, Any] = attrs.field(factory=dict)
+
+    def __attrs_post_init__(self) -> None:
+        _require_type(self, "a string", (str,), "id", "group_id", "env", optional=False)
+        _require_type(self, "a string", (str,), "stop_reason", "error")
+        _require_type(self, "an object", (dict,), "rewards", "info", optional=False)
+        _require_type(self, "a list", (list,), "spans", optional=False)
+        _require_type(self, "a number", (int, float), "temperature", optional=False)
+        _require_type(self, "a whole number", (int,), "policy_version")
+        _require(0 <= self.temperature < math.inf, "temperature", "0 or more", self.temperature)
+        for name, value in {"reward": self.reward, **{f"rewards.{k}": v for k, v in self.rewards.items()}}.items():
+            finite = isinstance(value, int | float) and not abs(value) > 1e300
+            _require(value is None or finite, name, "a finite number or null", value)
+        for index, span in enumerate(self.spans):
+            _require(isinstance(span, Span), f"spans[{index}]", "a Span", span)
+            earlier = span.parent is None or -1 <= span.parent < index
+            _require(earlier, f"spans[{index}].parent", "an earlier span's index or -1", span.parent)
+
+    @property
+    def group(self) -> tuple[str, str]:
+        return self.env, self.group_id
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Its spans end to end."""
+        return [token for span in self.spans for token in span.token_ids]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(span.token_ids) for span in self.spans)
+
+    @property
+    def num_sampled(self) -> int:
+        return sum(len(span.token_ids) for span in self.spans if span.sampled)
+
+    @property
+    def scored(self) -> bool:
+        """Whether it has a reward that counts."""
+        return self.error is None and self.reward is not None and not math.isnan(self.reward)
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop_reason == "length"

@@ -1,0 +1,177 @@
+"""The tables of a spec that say how a run goes, as opposed to what it optimises."""
+
+from typing import Any, ClassVar, Literal
+
+import attrs
+
+from lossdsl.filters.batch import BatchFilter, ZeroAdvantage
+from lossdsl.parts import Location, Part, fraction, non_empty, non_negative, param, positive, requirement
+
+_top_p = requirement(lambda value: 0 < value <= 1, "above 0 and at most 1")
+_http_url = requirement(lambda url: url.startswith(("http://", "https://")), "an http:// or https:// address")
+_WHY_UNTRUNCATED = "(the trainer's logprobs cover the whole vocabulary, so the sampler's must; [eval] may truncate)"
+
+
+@attrs.frozen
+class LoraSettings:
+    """Trains low-rank adapters in place of the weights. Needs the `lora` extra."""
+
+    rank: int = param(16, doc="The adapters' rank.", check=positive)
+    alpha: float = param(32.0, doc="The adapters are scaled by `alpha / rank`.", check=positive)
+    targets: tuple[str, ...] | None = param(
+        None, doc="Names of the modules to adapt. Default: every linear layer but the head.", check=non_empty
+    )
+
+
+@attrs.frozen
+class ModelSettings:
+    """The policy."""
+
+    name: Location | None = param(None, doc="A Hugging Face model name, or a folder.")
+    lora: LoraSettings | None = param(None, doc="Train adapters only.")
+    fp32_logits: bool = param(False, doc="Keep the head's output in fp32 when compute is bf16.")
+    aux_loss: float = param(0.0, doc="Weight of a mixture-of-experts model's balancing loss.", check=non_negative)
+    trust_remote_code: bool = param(False, doc="Let transformers and vLLM run code that ships with the model.")
+
+
+@attrs.frozen
+class ScorerSettings:
+    """A frozen model that scores rollouts. It must share the policy's tokenizer."""
+
+    name: Location | None = param(None, doc="A model to load beside the policy, or with `url` the served model's name.")
+    url: str | None = param(None, doc="A running vLLM server. Needs temperature 1.", check=_http_url)
+
+
+@attrs.frozen
+class BatchSettings:
+    """What one step trains on."""
+
+    groups: int = param(8, doc="Prompts per batch.", check=positive)
+    group_size: int = param(8, doc="Rollouts per prompt.", check=positive)
+    updates: int = param(1, doc="Optimizer updates per batch; whole groups are dealt into them.", check=positive)
+    filters: tuple[BatchFilter, ...] = param((ZeroAdvantage(),), doc="Take rollouts out of the primary and its count.")
+    max_rounds: int = param(20, doc="Rounds of sampling to fill a batch; 1 drops without refilling.", check=positive)
+    retire_above: float | None = param(None, doc="Never draw a prompt again once its mean reward is above this.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.updates > self.groups:
+            raise ValueError(f"{self.groups} groups cannot fill {self.updates} updates; lower `updates`")
+
+
+@attrs.frozen
+class TrainerSettings:
+    """Where and how the gradient is computed. None of these keys changes it."""
+
+    accelerator: Literal["auto", "cpu", "cuda"] = param("auto", doc="`auto` takes CUDA when there is a GPU.")
+    devices: int = param(1, doc="Ranks per machine: GPUs, or processes on a CPU.", check=positive)
+    nodes: int = param(1, doc="Machines.", check=positive)
+    max_tokens: int = param(16_384, doc="Tokens per micro-batch, shared ones counted once.", check=positive)
+    activation_checkpointing: bool = param(False, doc="Recompute each block in the backward pass to save memory.")
+    cpu_offload: bool = param(False, doc="Keep weights, gradients and optimizer state in host memory.")
+    compile: bool = param(True, doc="Compile the model's blocks on a GPU. A CPU never compiles.")
+    max_logprob_gap: float = param(0.5, doc="Stop when `logprob_gap` on fresh rollouts exceeds this.", check=positive)
+
+
+@attrs.frozen
+class OptimSettings:
+    """AdamW, on fp32 weights."""
+
+    lr: float = param(1e-6, doc="The peak learning rate.", check=non_negative)
+    warmup_steps: int = param(0, doc="Steps of linear warm-up.", check=non_negative)
+    schedule: Literal["constant", "linear", "cosine"] = param("constant", doc="The decay after warm-up, towards 0.")
+    betas: tuple[float, float] = param(
+        (0.9, 0.999),
+        doc="Adam's decay rates.",
+        check=requirement(lambda betas: all(0 <= beta < 1 for beta in betas), "from 0 up to but not including 1"),
+    )
+    eps: float = param(1e-8, doc="Adam's epsilon.", check=positive)
+    weight_decay: float = param(0.0, doc="Decoupled weight decay.", check=non_negative)
+    max_grad_norm: float = param(1.0, doc="Clip the global gradient norm to this; `inf` turns it off.", check=positive)
+
+
+@attrs.frozen
+class SamplerSettings:
+    """Where rollouts come from."""
+
+    backend: Literal["auto", "vllm", "transformers"] = param(
+        "auto", doc="`auto` takes vLLM when `urls` is set, or when it is installed and has a GPU."
+    )
+    urls: tuple[str, ...] = param(
+        (),
+        doc="Running vLLM servers. Default: start one.",
+        check=attrs.validators.deep_iterable(_http_url),
+    )
+    max_staleness: int = param(0, doc="Versions that sampling may lag training; 0 is synchronous.", check=non_negative)
+    temperature: float = param(1.0, doc="For sampling, and so for every term.", check=positive)
+    top_p: float = param(1.0, doc="Only 1.", check=requirement(lambda p: p == 1, f"1 {_WHY_UNTRUNCATED}"))
+    top_k: int = param(0, doc="Only 0, for off.", check=requirement(lambda k: k in (0, -1), f"0 {_WHY_UNTRUNCATED}"))
+    vllm_args: tuple[str, ...] = param((), doc="More arguments for the vLLM server that the run starts.")
+    gpus: tuple[int, ...] = param((), doc="GPUs for that server alone. Default: it shares the trainer's first.")
+    weight_transfer: Literal["file", "nccl"] = param("file", doc="How new weights reach vLLM.")
+    timeout: float = param(1800.0, doc="Seconds that vLLM may go without progress.", check=positive)
+
+
+@attrs.frozen
+class EvalSettings:
+    """Evaluation, on the `eval_only` environments, or on all sampled ones if there are none."""
+
+    every: int | None = param(None, doc="Evaluate after every this many steps, and after the last.", check=positive)
+    at_start: bool = param(False, doc="Evaluate before the first step.")
+    prompts: int | None = param(None, doc="Per environment. Default: all, or 64 generated ones.", check=positive)
+    samples: int = param(1, doc="Rollouts per prompt.", check=positive)
+    pass_reward: float = param(1.0, doc="The reward at which a rollout passes, for pass@k.")
+    temperature: float = param(1.0, doc="0 is greedy.", check=non_negative)
+    top_p: float = param(1.0, doc="Nucleus sampling.", check=_top_p)
+    top_k: int = param(0, doc="Top-k sampling; 0 is off.", check=non_negative)
+
+
+@attrs.frozen
+class CheckpointSettings:
+    """Checkpoints, in `run_dir/checkpoints`."""
+
+    every: int = param(50, doc="Save after every this many steps, and when the run ends; 0 never.", check=non_negative)
+    keep: int = param(2, doc="How many to keep.", check=positive)
+
+
+@attrs.frozen
+class RolloutSettings:
+    """The rollouts of a run, in `run_dir/rollouts`."""
+
+    every: int = param(1, doc="Save a batch every this many steps; 0 never.", check=non_negative)
+    keep: int = param(20, doc="How many batches to keep.", check=positive)
+    per_token: bool = param(False, doc="Also save each token's masks, weights, logprob and ratio.")
+    max_error_rate: float = param(
+        0.5, doc="Stop when more of an environment's rollouts than this keep failing.", check=fraction
+    )
+
+
+@attrs.frozen
+class Logger(Part):
+    """Where metrics go, besides `metrics.jsonl`."""
+
+    registry: ClassVar[dict[str, type[Any]]] = {}
+
+
+@attrs.frozen
+class CsvLogger(Logger):
+    """Writes `run_dir/csv`."""
+
+    tag = "csv"
+
+
+@attrs.frozen
+class TensorBoardLogger(Logger):
+    """Writes `run_dir/tensorboard`. Needs the `tensorboard` extra."""
+
+    tag = "tensorboard"
+
+
+@attrs.frozen
+class WandbLogger(Logger):
+    """Logs to Weights & Biases. Needs the `wandb` extra, and its key in `WANDB_API_KEY`."""
+
+    tag = "wandb"
+    project: str = param("lossdsl", doc="The project.")
+    name: str | None = param(None, doc="The run's name. Default: that of `run_dir`.")
+    entity: str | None = param(None, doc="The team.")
+    offline: bool = param(False, doc="Only write to `run_dir/wandb`.")
