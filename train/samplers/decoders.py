@@ -48,6 +48,7 @@ class ForestDecoder:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._cache = _ForestCache()
+        self._cache_argument = {_cache_name(model): self._cache}
 
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
         tokens: list[int] = []
@@ -96,9 +97,9 @@ class ForestDecoder:
             input_ids=torch.tensor([tokens], device=model.device),
             position_ids=torch.tensor([positions], device=model.device),
             attention_mask=mask[None, None],
-            past_key_values=self._cache,
             use_cache=True,
             logits_to_keep=wanted,
+            **self._cache_argument,
         ).logits
         return logits[0]
 
@@ -109,6 +110,7 @@ class PaddedDecoder:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._cache: Any = None
+        self._cache_name = _cache_name(model)
 
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
         width = max(map(len, prompts))
@@ -128,11 +130,11 @@ class PaddedDecoder:
         output = self._model(
             input_ids=tokens,
             attention_mask=self._mask,
-            past_key_values=self._cache,
             use_cache=True,
+            **{self._cache_name: self._cache},
             **_accepted(self._model, position_ids=positions, logits_to_keep=1),
         )
-        self._cache = output.past_key_values
+        self._cache = output[self._cache_name]
         logits: Tensor = output.logits
         return logits[:, -1]
 
@@ -157,7 +159,7 @@ class PlainDecoder:
 def choose_decoder(model: PreTrainedModel) -> type[Decoder]:
     """The fastest decoder that suits the model's layers and agrees with plain forward passes on a few tokens."""
     candidates: list[type[Decoder]] = []
-    if _accepted(model, past_key_values=None):
+    if _cache_name(model):
         candidates = [ForestDecoder, PaddedDecoder] if _has_only_full_attention(model) else [PaddedDecoder]
     expected = _probe(PlainDecoder(model))
     tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
@@ -185,6 +187,11 @@ def _has_only_full_attention(model: PreTrainedModel) -> bool:
         and bool(_accepted(model, logits_to_keep=0))
         and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
     )
+
+
+def _cache_name(model: PreTrainedModel) -> str:
+    """It differs between releases of transformers. Empty if the model takes no cache."""
+    return next(iter(_accepted(model, cache=None, past_key_values=None)), "")
 
 
 def _accepted(model: PreTrainedModel, **options: Any) -> dict[str, Any]:
