@@ -2,5 +2,6 @@
 
 from lossdsl.train.samplers.base import Completion, Request, Sampler, Weights
 from lossdsl.train.samplers.opening import open_sampler
+from lossdsl.train.samplers.vllm.scoring import score_with_server
 
-__all__ = ["Completion", "Request", "Sampler", "Weights", "open_sampler"]
+__all__ = ["Completion", "Request", "Sampler", "Weights", "open_sampler", "score_with_server"]

@@ -149,7 +149,9 @@ class PlainDecoder:
         self._rows = prompts
         model = self._model
         options = _accepted(model, use_cache=False, logits_to_keep=1)
-        return torch.stack([model(torch.tensor([row], device=model.device), **options).logits[0, -1] for row in prompts])
+        return torch.stack(
+            [model(torch.tensor([row], device=model.device), **options).logits[0, -1] for row in prompts]
+        )
 
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
         return self.start([(*self._rows[parent], token) for parent, token in zip(parents, tokens, strict=True)])

@@ -1,0 +1,190 @@
+"""HTTP to one vLLM server, with every fault turned into a prompt `SamplerError` that names it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import resource
+import time
+from collections.abc import Awaitable, Iterable
+from typing import Any, NoReturn, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from lossdsl.errors import SamplerError
+from lossdsl.train.samplers.vllm.process import ServerProcess
+
+T = TypeVar("T")
+
+_MAX_REQUESTS = 2000  # just under the backlog of vLLM's socket, past which a Unix socket refuses connections
+_MIN_START_SECONDS = 300  # imports and compilation are long silences
+_TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
+_HINTS = {
+    401: "Put its key in the environment variable VLLM_API_KEY.",
+    404: "A run needs vLLM 0.32 or later, started with VLLM_SERVER_DEV_MODE=1, "
+    "and for LoRA with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
+}
+
+
+class Client:
+    """Once the server has died or stalled, every call fails, those in flight included."""
+
+    def __init__(self, server: str | ServerProcess, timeout: float) -> None:
+        # A connection per request: a kept one can be closed by the server just as it is used again.
+        connector: aiohttp.BaseConnector
+        if isinstance(server, ServerProcess):
+            self.process: ServerProcess | None = server
+            self.url, self.name, self._key = "http://localhost", "The vLLM server", ""
+            connector = aiohttp.UnixConnector(str(server.socket), limit=0, force_close=True)
+        else:
+            self.process = None
+            self.url = server.rstrip("/").removesuffix("/v1")
+            self.name = f"The vLLM server at {urlsplit(server).netloc.rpartition('@')[2]}"
+            self._key = os.environ.get("VLLM_API_KEY", "").strip()
+            connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            timeout=aiohttp.ClientTimeout(),
+        )
+        self.timeout = timeout
+        self.slots = asyncio.Semaphore(_MAX_REQUESTS)
+        self.failure: str | None = None
+        self._calls: set[asyncio.Timeout] = set()
+        self._last_progress = time.monotonic()
+        self._watchdog = asyncio.create_task(self._watch())
+        _allow_many_sockets()
+
+    async def get(self, route: str) -> Any:
+        return await self._call("GET", route, None, self.timeout)
+
+    async def post(self, route: str, body: object = None) -> Any:
+        return await self._call("POST", route, body, self.timeout)
+
+    async def complete(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Has no deadline of its own: it may queue for as long as the server gets on with other work."""
+        choice: dict[str, Any] = (await self._call("POST", "/v1/completions", body, None))["choices"][0]
+        return choice
+
+    async def served_models(self) -> list[dict[str, Any]]:
+        """The base model first, then adapters."""
+        models: list[dict[str, Any]] = (await self.get("/v1/models"))["data"]
+        return models
+
+    async def wait_until_started(self, process: ServerProcess) -> None:
+        patience = max(self.timeout, _MIN_START_SECONDS)
+        size, grew = process.log_size(), time.monotonic()
+        while await self._peek("/health", 5) is None:
+            if not process.is_running():
+                self._abandon("exited while starting.")
+            if size != process.log_size():
+                size, grew = process.log_size(), time.monotonic()
+            if time.monotonic() - grew > patience:
+                self._abandon(f"did not start, and has been silent for {patience:g} seconds.")
+            await asyncio.sleep(0.2)
+
+    def fail(self, message: str) -> None:
+        if self.failure is None:
+            self.failure = message
+            for call in self._calls:
+                if not call.expired():
+                    call.reschedule(0)
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise SamplerError(self.failure)
+
+    async def close(self) -> None:
+        self.fail("The sampler is closed.")
+        self._watchdog.cancel()
+        try:
+            await self._session.close()
+        finally:
+            if self.process:
+                await self.process.stop()
+
+    async def _call(self, method: str, route: str, body: object, seconds: float | None) -> Any:
+        self.check()
+        if not self._calls:
+            self._last_progress = time.monotonic()
+        deadline = asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                self._calls.add(deadline)
+                async with self._session.request(method, self.url + route, json=body, allow_redirects=False) as reply:
+                    status, text = reply.status, await reply.text(errors="replace")
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            self._calls.discard(deadline)
+            self.check()
+            if deadline.expired():
+                self._abandon(f"stalled: no answer to {route} in {seconds:g} seconds (sampler.timeout).")
+            self._abandon(
+                f"died or cannot be reached: {type(error).__name__}: {getattr(error, 'strerror', '') or route}"
+            )
+        finally:
+            self._calls.discard(deadline)
+        self._last_progress = time.monotonic()
+        if status != 200:
+            problem = f"answered {route} with status {status}: {text[:500]} {_HINTS.get(status, '')}"
+            raise SamplerError(self._describe(problem, with_log=status >= 500))
+        if reply.content_type == "application/json":
+            return json.loads(text)
+        if method == "GET":
+            raise SamplerError(self._describe(f"did not answer {route} with JSON; is it vLLM?", with_log=False))
+        return None
+
+    async def _peek(self, route: str, seconds: float) -> str | None:
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(seconds), self._session.get(self.url + route, allow_redirects=False) as reply:
+                return await reply.text(errors="replace") if reply.status == 200 else None
+        return None
+
+    async def _watch(self) -> None:
+        """Progress is an answer or a token. /health says nothing: it stays green while the engine hangs."""
+        interval = min(self.timeout / 4, 10)
+        counters = None
+        while self.failure is None:
+            await asyncio.sleep(interval)
+            if not self._calls or time.monotonic() - self._last_progress < interval:
+                continue
+            metrics = await self._peek("/metrics", interval)
+            if metrics is not None:
+                previous, counters = counters, _TOKEN_COUNTERS.findall(metrics)
+                if previous is not None and counters != previous:
+                    self._last_progress = time.monotonic()
+            if self._calls and time.monotonic() - self._last_progress > self.timeout:
+                problem = f"stalled: no progress in {self.timeout:g} seconds (sampler.timeout)."
+                self.fail(self._describe(problem, with_log=True))
+
+    def _abandon(self, problem: str) -> NoReturn:
+        self.fail(self._describe(problem, with_log=True))
+        raise SamplerError(self.failure) from None
+
+    def _describe(self, problem: str, with_log: bool) -> str:
+        message = f"{self.name} {problem}".rstrip()
+        if with_log and self.process:
+            message += "\n" + self.process.log_tail()
+        if self._key:
+            message = message.replace(self._key, "***")
+        return re.sub(r"\x1b\[[\d;]*m|[\x00-\x09\x0b-\x1f\x7f-\x9f]", "", message)
+
+
+async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first error cancels the rest."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 open files is fewer than the requests that a run has in flight."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError):  # macOS has a lower ceiling than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

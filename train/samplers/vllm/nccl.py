@@ -1,0 +1,114 @@
+"""Weights by broadcast from the trainer's GPU, through vLLM's own NCCL transfer engine."""
+
+import asyncio
+import concurrent.futures
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from lossdsl.errors import SamplerError
+from lossdsl.spec.settings import ModelSettings
+from lossdsl.train.samplers.base import Weights
+from lossdsl.train.samplers.limits import read_config
+from lossdsl.train.samplers.vllm.client import Client, together
+
+
+class NcclTransfer:
+    """One group holds the trainer, as rank 0, and every worker of every server."""
+
+    def __init__(self, model: ModelSettings, device: torch.device, timeout: float) -> None:
+        with torch.device("meta"):
+            self._skeleton = AutoModelForCausalLM.from_config(
+                read_config(model), trust_remote_code=model.trust_remote_code
+            )
+        self._device = device
+        self._timeout = timeout
+        self._group: Any = None
+        self._staged: Mapping[str, Tensor] = {}
+
+    async def join(self, clients: Sequence[Client]) -> None:
+        sizes = [(await client.get("/get_world_size"))["world_size"] for client in clients]
+        *offsets, world_size = accumulate(sizes, initial=1)
+        host, port = _meeting_point(clients)
+        meeting = {"master_address": host, "master_port": port, "world_size": world_size}
+        workers = [
+            client.post("/init_weight_transfer_engine", {"init_info": {**meeting, "rank_offset": offset}})
+            for client, offset in zip(clients, offsets, strict=True)
+        ]
+        try:
+            await together([*workers, self._on_gpu(lambda: self._join(meeting))])
+        except SamplerError as error:
+            flag = """--weight-transfer-config '{"backend": "nccl"}'"""
+            raise SamplerError(f"{error}\nFor NCCL a server needs GPUs of its own and {flag}.") from error
+
+    async def stage(self, weights: Weights) -> None:
+        # vLLM reads a checkpoint's layout, in which experts, for one, are not fused as they are in transformers.
+        self._staged = await asyncio.to_thread(revert_weight_conversion, self._skeleton, dict(weights.tensors))
+
+    async def load(self, clients: Sequence[Client]) -> None:
+        tensors, self._staged = self._staged, {}
+        info = {
+            "names": list(tensors),
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
+            "shapes": [list(tensor.shape) for tensor in tensors.values()],
+        }
+        await together(client.post("/start_weight_update") for client in clients)
+        receivers = [client.post("/update_weights", {"update_info": info}) for client in clients]
+        await together([*receivers, self._on_gpu(lambda: self._broadcast(tensors))])
+        await together(client.post("/finish_weight_update", {}) for client in clients)
+
+    async def close(self) -> None:
+        if self._group is not None:
+            await asyncio.to_thread(self._group.destroy)
+            self._group = None
+
+    def _join(self, meeting: dict[str, Any]) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+        self._group = trainer_init(meeting)
+
+    def _broadcast(self, tensors: Mapping[str, Tensor]) -> None:
+        stream = torch.cuda.current_stream()
+        for tensor in tensors.values():
+            self._group.broadcast(tensor.to(self._group.device).contiguous(), src=0, stream=stream)
+        stream.synchronize()
+
+    async def _on_gpu(self, work: Callable[[], None]) -> None:
+        """On a daemon thread, since a collective whose peer has died never returns."""
+        outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                with torch.cuda.device(self._device):
+                    work()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(outcome), self._timeout)
+        except Exception as error:
+            raise SamplerError(f"The NCCL weight transfer failed: {error!r}") from error
+
+
+def _meeting_point(clients: Sequence[Client]) -> tuple[str, int]:
+    """An address of this machine that the servers can reach, and a free port: loopback when they are all here."""
+    host = "127.0.0.1"
+    for client in clients:
+        if host.startswith("127.") and not client.process:
+            with socket.socket(type=socket.SOCK_DGRAM) as route:
+                route.connect((urlsplit(client.url).hostname, 1))  # looks the route up and sends nothing
+                host = route.getsockname()[0]
+    with socket.socket() as spare:
+        spare.bind((host, 0))
+        return host, spare.getsockname()[1]
