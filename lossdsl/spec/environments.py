@@ -6,9 +6,16 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from lossdsl.filters.batch import BatchFilter
-from lossdsl.parts import Part, non_empty, param, positive
+from lossdsl.imports import split_import_path
+from lossdsl.parts import ImportPath, Location, Part, non_empty, param, positive, requirement
+from lossdsl.rewards import Reward
+from lossdsl.rollouts import INVALID_TOOL_CALL, MALFORMED_THINKING
 
 TrainingMode = Literal["rl", "sft", "opd"]
+MAX_GENERATED = 1_000_000
+
+_size = requirement(lambda size: 0 < size <= MAX_GENERATED, f"from 1 to {MAX_GENERATED:,}")
+_timeout = requirement(lambda seconds: 0 < seconds <= 86_400, "above 0 and at most 86,400 seconds")
 
 
 @attrs.frozen
@@ -56,12 +63,165 @@ class SampledEnv(EnvSpec):
     temperature: float | None = param(None, doc="In place of `sampler.temperature`.", check=positive)
     max_prompt_tokens: int = param(4096, doc="The longest opening prompt.", check=positive)
     max_response_tokens: int = param(1024, doc="The most tokens sampled in one turn.", check=positive)
+    max_total_tokens: int | None = param(
+        None, doc="The longest context. Default: room for every turn and for replies to them.", check=positive
+    )
     long_prompts: Literal["refuse", "drop", "cut"] = param("refuse", doc="What to do with a longer prompt.")
+    system_prompt: str | None = param(None, doc="A system message for prompts that have none.", check=non_empty)
+    renderer: str | None = param(None, doc="A model family, or `generic`. Default: by the model's name.")
+    template_kwargs: dict[str, Any] = param(factory=dict, doc="For the chat template, such as `enable_thinking`.")
+
+    @property
+    def has_reward(self) -> bool:
+        """False when its rollouts are known to carry none."""
+        return True
+
+    @property
+    def declared_tools(self) -> frozenset[str] | None:
+        return frozenset()
+
+    @property
+    def declared_flags(self) -> frozenset[str] | None:
+        return frozenset({MALFORMED_THINKING})
 
 
 @attrs.frozen
-class DatasetEnv(SampledEnv):
+class ArithmeticEnv(SampledEnv):
+    """One turn: "What is a + b?". The reward is 1 if the last number in the answer is the sum."""
+
+    tag = "arithmetic"
+    size: int = param(10_000, doc="Prompts in an epoch.", check=_size)
+    max_operand: int = param(20, doc="`a` and `b` are from 1 to this.", check=positive)
+    max_prompt_tokens: int = param(256, doc="The longest opening prompt.", check=positive)
+    max_response_tokens: int = param(12, doc="The most tokens sampled in one turn.", check=positive)
+
+
+@attrs.frozen
+class GuessEnv(SampledEnv):
+    """Guess a number, with hints from the tool `guess`. The reward is 1 for finding it, and up to 0.5 for nearness."""
+
+    tag = "guess"
+    size: int = param(10_000, doc="Games in an epoch.", check=_size)
+    max_number: int = param(9, doc="The number is from 1 to this.", check=positive)
+    max_turns: int = param(3, doc="Guesses in a game.", check=positive)
+    max_prompt_tokens: int = param(256, doc="The longest opening prompt.", check=positive)
+    max_response_tokens: int = param(8, doc="The most tokens sampled in one turn.", check=positive)
+
+    @property
+    def declared_tools(self) -> frozenset[str]:
+        return frozenset({"guess"})
+
+
+@attrs.frozen
+class CalculatorEnv(SampledEnv):
+    """Sums with products, and the tool `calculator`. The reward is 1 if the last number in the answer is right."""
+
+    tag = "calculator"
+    size: int = param(10_000, doc="Prompts in an epoch.", check=_size)
+    max_operand: int = param(999, doc="The numbers are from 1 to this.", check=positive)
+    max_turns: int = param(3, doc="The most turns.", check=positive)
+    max_prompt_tokens: int = param(1024, doc="The longest opening prompt.", check=positive)
+    max_response_tokens: int = param(128, doc="The most tokens sampled in one turn.", check=positive)
+
+    @property
+    def declared_tools(self) -> frozenset[str]:
+        return frozenset({"calculator"})
+
+    @property
+    def declared_flags(self) -> frozenset[str]:
+        return frozenset({MALFORMED_THINKING, INVALID_TOOL_CALL})
+
+
+@attrs.frozen
+class WorkerEnv(SampledEnv):
+    """An environment whose rewards and tools run in worker processes."""
+
+    timeout: float = param(60.0, doc="Seconds that one call of a reward or tool may take.", check=_timeout)
+    workers: int = param(8, doc="The most worker processes for functions that are not async.", check=positive)
+
+
+@attrs.frozen
+class ReasoningGymEnv(WorkerEnv):
+    """One of reasoning-gym's generators, with its own scorer. Needs the `reasoning-gym` extra."""
+
+    tag = "reasoning_gym"
+    task: str = param(doc="The generator, such as `countdown`.")
+    kwargs: dict[str, Any] = param(factory=dict, doc="The generator's settings.")
+    size: int = param(1000, doc="Prompts in an epoch.", check=_size)
+
+
+@attrs.frozen
+class RowsEnv(WorkerEnv):
+    """An environment over your rows, rewards and tools."""
+
+    path: Location | None = param(None, doc="A JSON Lines or parquet file, or a Hugging Face data set or its folder.")
+    subset: str | None = param(None, doc="The Hugging Face data set's configuration.")
+    split: str | None = param(None, doc="The Hugging Face data set's split. Default: `train`.")
+    prompt_column: str = param("prompt", doc="Holds a user's message as text, or a list of messages.")
+    answer_column: str | None = param(
+        None, doc="The ground truth. Default: `reward_model.ground_truth`, `ground_truth`, `answer` or `solution`."
+    )
+    reward: tuple[Reward, ...] = param((), doc="One reward, or a list whose weighted sum is the reward.")
+    tools: tuple[ImportPath, ...] = param((), doc="Typed functions that the policy may call.")
+    max_turns: int = param(10, doc="The most turns. A data set without tools takes one.", check=positive)
+
+    def __attrs_post_init__(self) -> None:
+        for key, names in (("reward", [reward.label for reward in self.reward]), ("tools", self.function_tools)):
+            if twice := sorted({name for name in names if names.count(name) > 1}):
+                raise ValueError(f"`{key}` holds the name {twice[0]!r} twice; rename one")
+
+    @property
+    def function_tools(self) -> list[str]:
+        return [split_import_path(tool)[1] for tool in self.tools]
+
+
+@attrs.frozen
+class DatasetEnv(RowsEnv):
     """Prompts from a data set, scored by reward functions."""
 
     tag = "dataset"
-    path: Path | None = param(None, doc="The data.")
+
+    @property
+    def _is_only_named(self) -> bool:
+        return self.path is None and not self.tools
+
+    @property
+    def has_reward(self) -> bool:
+        return self._is_only_named or bool(self.reward)
+
+    @property
+    def declared_tools(self) -> frozenset[str] | None:
+        return None if self._is_only_named else frozenset(self.function_tools)
+
+    @property
+    def declared_flags(self) -> frozenset[str] | None:
+        if self._is_only_named:
+            return None
+        return frozenset({MALFORMED_THINKING, INVALID_TOOL_CALL} if self.tools else {MALFORMED_THINKING})
+
+
+@attrs.frozen
+class CustomEnv(RowsEnv):
+    """Your own rollout loop: an async function of an `Episode`."""
+
+    tag = "custom"
+    import_path: ImportPath = param(doc='The function: `"file.py:fn"` or `"pkg.mod.fn"`.')
+    kwargs: dict[str, Any] = param(factory=dict, doc="Its other arguments.")
+    size: int | None = param(None, doc="Prompts in an epoch, when there is no `path`. Default: 10,000.", check=_size)
+    tool_names: tuple[str, ...] | None = param(None, doc="Declares the names on tool messages that the loop adds.")
+    flags: tuple[str, ...] | None = param(None, doc="Declares the flags that the loop sets.")
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        split_import_path(self.import_path)
+        if self.path is not None and self.size is not None:
+            raise ValueError("has both `path` and `size`, but a data set's size is its number of rows; remove `size`")
+
+    @property
+    def declared_tools(self) -> frozenset[str] | None:
+        return None if self.tool_names is None else frozenset({*self.tool_names, *self.function_tools})
+
+    @property
+    def declared_flags(self) -> frozenset[str] | None:
+        automatic = {MALFORMED_THINKING, INVALID_TOOL_CALL} if self.tools else {MALFORMED_THINKING}
+        return None if self.flags is None else frozenset({*self.flags, *automatic})

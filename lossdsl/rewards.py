@@ -1,0 +1,234 @@
+"""The reward axis. Each part scores one finished rollout, in a worker process."""
+
+import difflib
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import attrs
+
+from lossdsl.errors import DataError, suggest
+from lossdsl.imports import load_function, split_import_path
+from lossdsl.parts import ImportPath, Part, non_empty, param
+
+
+@attrs.frozen
+class Attempt:
+    """A finished rollout as text, with the row that it came from."""
+
+    row: dict[str, Any]
+    ground_truth: Any
+    prompt: str | list[dict[str, Any]]  # in the form that the row has it
+    completion: list[dict[str, Any]]  # the messages after the prompt
+    completion_ids: list[int]
+    text: str  # the last turn
+    answer: str  # the last turn, after its thinking
+    state: dict[str, Any]
+    policy_version: int
+
+
+def _is_regex(_instance: object, _field: object, pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from error
+
+
+@attrs.frozen
+class Reward(Part):
+    """A score for a rollout. An environment's reward is the weighted sum of its list."""
+
+    registry: ClassVar[dict[str, type[Any]]] = {}
+    needs_ground_truth: ClassVar[bool] = True
+    extra: ClassVar[tuple[str, str] | None] = None  # the module that it needs, and the extra that installs it
+
+    name: str | None = param(None, doc="Its key in `rewards`. Default: its type, or its function.", check=non_empty)
+    weight: float = param(1.0, doc="Its weight in the sum; 0 only records it.")
+
+    @property
+    def label(self) -> str:
+        return self.name or self.tag
+
+    def load(self) -> Callable[[Attempt], Any]:
+        """Does the slow imports, before any deadline starts."""
+        return self.score
+
+    def score(self, attempt: Attempt) -> Any:
+        raise NotImplementedError
+
+
+@attrs.frozen
+class _Comparison(Reward):
+    extract: str | None = param(
+        None, doc="A regular expression. Compare its last match, or that match's first group.", check=_is_regex
+    )
+
+    def score(self, attempt: Attempt) -> float:
+        answer = attempt.answer
+        if self.extract is not None:
+            if not (matches := list(re.finditer(self.extract, answer))):
+                return 0.0
+            answer = matches[-1][min(1, matches[-1].re.groups)] or ""
+        truths = attempt.ground_truth if isinstance(attempt.ground_truth, list) else [attempt.ground_truth]
+        return max(self.compare(answer.strip(), truth) for truth in truths)
+
+    def compare(self, answer: str, truth: Any) -> float:
+        raise NotImplementedError
+
+
+@attrs.frozen
+class ExactMatch(_Comparison):
+    """1 if the answer equals the ground truth, white space around them aside, and otherwise 0."""
+
+    tag = "exact_match"
+    ignore_case: bool = param(False, doc="Compare without regard to case.")
+
+    def compare(self, answer: str, truth: Any) -> float:
+        if type(truth) in (int, float) and re.fullmatch(r"-?\d{1,15}(\.\d+)?", answer):
+            return float(float(answer) == truth)  # a data set's 42.0 is the answer 42
+        wanted = str(truth).strip()
+        return float(answer.casefold() == wanted.casefold() if self.ignore_case else answer == wanted)
+
+
+@attrs.frozen
+class Similarity(_Comparison):
+    """How alike the answer and the ground truth are, from 0 to 1, by `difflib`'s ratio over characters."""
+
+    tag = "similarity"
+
+    def compare(self, answer: str, truth: Any) -> float:
+        return difflib.SequenceMatcher(None, answer, str(truth).strip(), autojunk=False).ratio()
+
+
+@attrs.frozen
+class MathVerify(_Comparison):
+    """1 if the answer is mathematically equal to the ground truth, and otherwise 0. Needs the `math` extra."""
+
+    tag = "math_verify"
+    extra = "math_verify", "math"
+
+    def load(self) -> Callable[[Attempt], Any]:
+        import logging
+
+        logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
+        self.compare("1", "1")
+        return self.score
+
+    def compare(self, answer: str, truth: Any) -> float:
+        from math_verify import parse, verify
+
+        # Its own timeouts would score 0. The environment's deadline gives an error instead.
+        written = str(truth)
+        wanted = parse(written if re.search(r"\$|\\boxed|\\[(\[]", written) else f"${written}$", parsing_timeout=None)
+        if not wanted:
+            raise DataError(f"math-verify cannot read the ground truth {written!r:.80}")
+        return float(verify(wanted, parse(answer, parsing_timeout=None), timeout_seconds=None))
+
+
+@attrs.frozen
+class Regex(Reward):
+    """1 if `pattern` is found in the last turn, thinking included, and otherwise 0."""
+
+    tag = "regex"
+    needs_ground_truth = False
+    pattern: str = param(doc="A Python regular expression.", check=_is_regex)
+
+    def score(self, attempt: Attempt) -> float:
+        return float(re.search(self.pattern, attempt.text) is not None)
+
+
+_VERL_INPUTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_TRL_INPUTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_OWN_INPUTS = ("answer", "messages", "dataset_row", "rollout_state")
+
+
+@attrs.frozen
+class CustomReward(Reward):
+    """Your function, sync or async, with verl's `compute_score` signature or TRL's."""
+
+    tag = "custom"
+    needs_ground_truth = False
+    import_path: ImportPath = param(doc='The function: `"file.py:fn"` or `"pkg.mod.fn"`.')
+    kwargs: dict[str, Any] = param(factory=dict, doc="Its other arguments.")
+
+    def __attrs_post_init__(self) -> None:
+        split_import_path(self.import_path)
+
+    @property
+    def label(self) -> str:
+        return self.name or split_import_path(self.import_path)[1]
+
+    def check_signature(self, columns: set[str] | None) -> None:
+        """`columns` are the data set's, which a TRL function may ask for; None if they are not known yet."""
+        function = load_function(self.import_path)
+        named, takes_any = named_parameters(function)
+        offers = {*_TRL_INPUTS, *(named if columns is None else columns)} if _is_trl(function) else None
+        offers = offers or {*_VERL_INPUTS, *_OWN_INPUTS}
+        check_arguments(self.import_path, named, takes_any, offers, self.kwargs)
+
+    def load(self) -> Callable[[Attempt], Any]:
+        function = load_function(self.import_path)
+        return functools.partial(self._call_trl if _is_trl(function) else self._call_verl, function)
+
+    def _call_verl(self, function: Callable[..., Any], attempt: Attempt) -> Any:
+        prompt = [{"role": "user", "content": attempt.prompt}] if isinstance(attempt.prompt, str) else attempt.prompt
+        response = "\n".join(message["content"] for message in attempt.completion)
+        verl = attempt.row.get("data_source"), response, attempt.ground_truth, attempt.row.get("extra_info") or {}
+        own = attempt.answer, [*prompt, *attempt.completion], attempt.row, attempt.state
+        return self._call(function, dict(zip(_VERL_INPUTS + _OWN_INPUTS, verl + own, strict=True)))
+
+    def _call_trl(self, function: Callable[..., Any], attempt: Attempt) -> Any:
+        completion = attempt.text if isinstance(attempt.prompt, str) else attempt.completion
+        logged: dict[str, Any] = {}
+        inputs = {column: [value] for column, value in attempt.row.items()} | {
+            "prompts": [attempt.prompt],
+            "completions": [completion],
+            "completion_ids": [attempt.completion_ids],
+            "trainer_state": SimpleNamespace(global_step=attempt.policy_version),
+            "log_extra": lambda column, values: logged.update({column: values[0]}),
+            "log_metric": lambda name, value: logged.update({name: value}),
+        }
+
+        def only_score(scores: Any) -> Any:
+            if not hasattr(scores, "__len__") or isinstance(scores, dict | str) or len(scores) != 1:
+                raise DataError(f"must return a list with one score per completion (1), not {scores!r:.80}")
+            return scores[0] if isinstance(scores[0], dict) else {**logged, "score": scores[0]}
+
+        async def awaited(scores: Any) -> Any:
+            return only_score(await scores)
+
+        returned = self._call(function, inputs)
+        return awaited(returned) if inspect.isawaitable(returned) else only_score(returned)
+
+    def _call(self, function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        named, takes_any = named_parameters(function)
+        return function(**{key: value for key, value in inputs.items() if takes_any or key in named} | self.kwargs)
+
+
+@functools.cache
+def named_parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """A function's parameters by name, and whether it also takes `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def check_arguments(
+    import_path: str, named: dict[str, inspect.Parameter], takes_any: bool, offers: set[str], kwargs: dict[str, Any]
+) -> None:
+    for key in kwargs:
+        if key not in named and not takes_any:
+            raise DataError(f"{import_path} has no parameter {key!r} for kwargs; {suggest(key, named.keys() - offers)}")
+    for name, parameter in named.items():
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise DataError(f"{import_path} takes {name!r} by position only, but arguments are passed by name")
+        if name not in offers and name not in kwargs and parameter.default is parameter.empty:
+            cause = f"{import_path} asks for {name!r}, which is not in kwargs and is no input"
+            raise DataError(f"{cause}; {suggest(name, offers)}")
+
+
+def _is_trl(function: Callable[..., Any]) -> bool:
+    return not named_parameters(function)[0].keys().isdisjoint(_TRL_INPUTS[:3])

@@ -1,0 +1,83 @@
+"""From what reward functions return to a rollout's reward and its named parts."""
+
+import inspect
+import math
+import numbers
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from lossdsl.errors import DataError
+from lossdsl.rewards import Attempt, Reward
+
+
+@attrs.frozen
+class Score:
+    """`value` is None where the function does not apply, and NaN where the rollout cannot be scored."""
+
+    value: float | None
+    parts: dict[str, float | None] = attrs.field(factory=dict)
+    notes: dict[str, str] = attrs.field(factory=dict)
+    is_sum: bool = False  # of its parts, and so not a part itself
+
+
+def read_score(returned: Any) -> Score:
+    """A number, None, or a dict of named parts whose total is its `score`, or else their sum."""
+    if not isinstance(returned, Mapping):
+        return Score(_number(returned))
+    rest = {str(key): _plain(value) for key, value in returned.items() if key != "score"}
+    parts = {key: value for key, value in rest.items() if isinstance(value, float) and not math.isinf(value)}
+    notes = {key: str(value) for key, value in rest.items() if key not in parts}
+    if "score" in returned:
+        return Score(_number(returned["score"]), dict(parts), notes)
+    if not parts or any(rest[key] is not None for key in notes):
+        raise DataError(f"returned a dict with no 'score', whose values are not all numbers: {returned!r:.80}")
+    return Score(sum(parts.values()), dict(parts), is_sum=True)
+
+
+def combine(scores: Sequence[tuple[str, float, Score]]) -> Score:
+    """The weighted sum of (name, weight, score). With several, each one's parts are named `name/part`."""
+    parts: dict[str, float | None] = {}
+    notes: dict[str, str] = {}
+    for name, _, score in scores:
+        prefix = f"{name}/" if len(scores) > 1 else ""
+        parts |= {prefix + key: value for key, value in score.parts.items()}
+        notes |= {prefix + key: value for key, value in score.notes.items()}
+        if not score.is_sum:
+            parts[name] = score.value
+    counted = [weight * score.value for _, weight, score in scores if score.value is not None and weight]
+    parts = {name: _none_if_nan(value) for name, value in parts.items()}
+    return Score(_none_if_nan(sum(counted)) if counted else None, parts, notes)
+
+
+def load_scorer(reward: Reward) -> Callable[[Attempt, bytes | None], Any]:
+    """Runs in a worker, so that only plain numbers and text come back."""
+    function = reward.load()
+
+    async def awaited(returned: Any) -> Score:
+        return read_score(await returned)
+
+    def score(attempt: Attempt, state: bytes | None) -> Any:
+        returned = function(attrs.evolve(attempt, state=pickle.loads(state)) if state else attempt)
+        return awaited(returned) if inspect.isawaitable(returned) else read_score(returned)
+
+    return score
+
+
+def _plain(value: Any) -> Any:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return float(value) if isinstance(value, numbers.Real) else value
+
+
+def _number(value: Any) -> float | None:
+    plain = _plain(value)
+    if plain is None or (isinstance(plain, float) and not abs(plain) > 1e300):
+        return plain
+    raise DataError(f"returned {value!r:.80}, which is not a finite number, None or a dict of numbers")
+
+
+def _none_if_nan(value: float | None) -> float | None:
+    return None if value is None or math.isnan(value) else value

@@ -1,0 +1,127 @@
+"""Typed Python functions as tools: their schemas, and calls checked against them."""
+
+import inspect
+import json
+import pickle
+import typing
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+
+from lossdsl.errors import DataError, Error
+from lossdsl.imports import load_function
+from lossdsl.rewards import named_parameters
+
+MAX_REPLY_CHARACTERS = 1_000_000
+_SUPPLIED = ("dataset_row", "rollout_state")  # parameters that the policy never sees
+
+
+class InvalidToolCall(Error):
+    """Raised by a tool when the fault is the policy's. The policy reads the message, and its turn is flagged."""
+
+
+@attrs.frozen
+class ToolReply:
+    text: str
+    valid: bool
+    state: bytes | None = None  # pickled, because it may hold classes that only a worker has imported
+
+
+@attrs.frozen
+class Tool:
+    name: str
+    schema: dict[str, Any]
+    reads_row: bool
+    call: Callable[[dict[str, Any], dict[str, Any] | None, bytes | None], Awaitable[ToolReply]]
+
+
+class TypedFunction:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        import pydantic
+
+        self._function, self._name = function, name
+        self.parameters, _ = named_parameters(function)
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+            fields: dict[str, Any] = {}
+            for index, (key, parameter) in enumerate(self.parameters.items()):
+                if parameter.kind is parameter.POSITIONAL_ONLY:
+                    raise TypeError(f"it takes {key!r} by position only")
+                if key not in _SUPPLIED and key not in hints:
+                    raise TypeError(f"the parameter {key!r} has no type annotation")
+                if key not in _SUPPLIED:  # under an alias, since pydantic reserves names such as `json` and `schema`
+                    default = ... if parameter.default is parameter.empty else parameter.default
+                    fields[f"p{index}"] = typing.Annotated[hints[key], pydantic.Field(alias=key)], default
+            self._arguments = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+            properties = self._arguments.model_json_schema()
+        except (TypeError, NameError, pydantic.PydanticUserError) as error:
+            raise DataError(f"{name} cannot be a tool: {error}") from error
+        for described in (properties, *properties["properties"].values()):
+            described.pop("title", None)
+        del properties["additionalProperties"]
+        described = {"name": name, "description": inspect.getdoc(function) or "", "parameters": properties}
+        self.schema = {"type": "function", "function": described}
+
+    def __call__(self, arguments: dict[str, Any], row: dict[str, Any] | None, pickled_state: bytes | None) -> Any:
+        """A `ToolReply`, to be awaited if the function is async."""
+        steps = self._steps(arguments, row, pickled_state)
+        if inspect.iscoroutinefunction(self._function):
+            return self._call_async(*steps)
+        call, reply = steps
+        try:
+            result = call()
+        except InvalidToolCall as error:
+            result = error
+        return self._call_async(lambda: result, reply) if inspect.isawaitable(result) else reply(result)
+
+    async def _call_async(self, call: Callable[[], Any], reply: Callable[[Any], ToolReply]) -> ToolReply:
+        try:
+            return reply(await call())
+        except InvalidToolCall as error:
+            return reply(error)
+
+    def _steps(
+        self, arguments: dict[str, Any], row: dict[str, Any] | None, pickled_state: bytes | None
+    ) -> tuple[Callable[[], Any], Callable[[Any], ToolReply]]:
+        keeps_state = "rollout_state" in self.parameters
+        state = pickle.loads(pickled_state) if pickled_state and keeps_state else {}
+        supplied = {key: value for key, value in zip(_SUPPLIED, (row, state), strict=True) if key in self.parameters}
+
+        def reply(result: Any) -> ToolReply:
+            valid = not isinstance(result, InvalidToolCall)
+            text = _as_text(result) if valid else f"Error: {result}"
+            return ToolReply(text, valid, pickle.dumps(state) if keeps_state else pickled_state)
+
+        return lambda: self._function(**self._validated(arguments), **supplied), reply
+
+    def _validated(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        import pydantic
+
+        try:
+            valid = self._arguments.model_validate(arguments)
+        except pydantic.ValidationError as error:
+            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise InvalidToolCall(f"bad arguments for {self._name}: {faults}") from error
+        return {str(field.alias): getattr(valid, key) for key, field in self._arguments.model_fields.items()}
+
+
+def load_tool(import_path: str, name: str) -> TypedFunction:
+    return TypedFunction(load_function(import_path), name)
+
+
+def inline_tool(function: Callable[..., Any]) -> Tool:
+    """A built-in tool that is quick whatever its input, and so needs no worker."""
+    typed = TypedFunction(function, function.__name__)
+
+    async def call(*inputs: Any) -> Any:
+        return typed(*inputs)
+
+    return Tool(function.__name__, typed.schema, False, call)
+
+
+def _as_text(result: Any) -> str:
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    if len(text) > MAX_REPLY_CHARACTERS:
+        raise DataError(f"its reply has {len(text):,} characters, over the limit of {MAX_REPLY_CHARACTERS:,}")
+    return text

@@ -1,0 +1,160 @@
+"""Calls into worker processes, under a deadline that is enforced by killing them."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from lossdsl.errors import Error
+from lossdsl.train.environments import worker
+
+STARTUP_SECONDS = 300.0
+GRACE_SECONDS = 2.0  # for a shared worker to report that a call is late, before it counts as stuck
+MAX_SHARED_CALLS = 512
+
+
+class CallError(Error):
+    """A reward or tool raised, died or ran out of time."""
+
+
+@attrs.frozen
+class Job:
+    load: Callable[[], Callable[..., Any]]  # pickled, and called once in each worker
+    is_async: bool
+
+
+class _Worker:
+    def __init__(self, jobs: Mapping[str, Job], shared: bool, timeout: float) -> None:
+        self._setup = {name: job.load for name, job in jobs.items()}, shared, timeout
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[tuple[str, Any]]] = {}
+        self._loaded = asyncio.get_running_loop().create_future()
+        self._waiting[0] = self._loaded
+        self._stopping = asyncio.Event()
+        self.life = asyncio.create_task(self._live())
+
+    @property
+    def usable(self) -> bool:
+        return not self._stopping.is_set()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def call(self, name: str, arguments: tuple[Any, ...], timeout: float) -> tuple[str, Any]:
+        """The outcome and its value. The clock starts once the worker has loaded its functions."""
+        await asyncio.wait([self._loaded], timeout=STARTUP_SECONDS)
+        outcome, cause = self._loaded.result() if self._loaded.done() else ("late", None)
+        if outcome != "done":
+            self.stop()
+            return "failed", cause or f"could not start: its process died or took over {STARTUP_SECONDS:g} s to load"
+        if not self.usable:
+            return "died", None
+        number = next(self._numbers)
+        self._writer.write(worker.frame((number, name, arguments)))
+        reply = self._waiting[number] = asyncio.get_running_loop().create_future()
+        # Counted in short waits, so that a busy event loop here does not use up the time, or hide a reply that came.
+        steps = max(10, round(timeout))
+        for _ in range(steps):
+            if (await asyncio.wait([reply], timeout=timeout / steps))[0]:
+                return reply.result()
+        self.stop()
+        return "stuck", None
+
+    async def _live(self) -> None:
+        ours, theirs = socket.socketpair()
+        process = listener = None
+        try:
+            with theirs:
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-u", worker.__file__, str(theirs.fileno())),
+                    stdin=asyncio.subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the trainer, which then closes its workers
+                    env={"OMP_NUM_THREADS": "1", **os.environ},
+                )
+            reader, self._writer = await asyncio.open_connection(sock=ours)
+            self._writer.write(worker.frame(sys.path) + worker.frame(self._setup))
+            listener = asyncio.create_task(self._listen(reader))
+            await self._stopping.wait()
+        except OSError as error:
+            self._waiting.pop(0).set_result(("failed", f"could not start a worker process: {error}"))
+        finally:
+            self.stop()
+            if listener:
+                listener.cancel()
+                self._writer.transport.abort()
+            else:
+                ours.close()
+            for reply in self._waiting.values():
+                reply.set_result(("died", None))
+            if process and process.stdin:
+                process.stdin.close()
+                await process.wait()
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    number, outcome, value = await worker.read_frame(reader)
+                    self._waiting.pop(number).set_result((outcome, value))
+        finally:
+            self.stop()
+
+
+class Workers:
+    """A plain function has a process to itself. Async ones share one, until one of them blocks or kills it."""
+
+    def __init__(self, jobs: Mapping[str, Job], size: int, timeout: float) -> None:
+        self._jobs, self._timeout = jobs, timeout
+        self._own_slots, self._shared_slots = asyncio.Semaphore(size), asyncio.Semaphore(MAX_SHARED_CALLS)
+        self._idle: list[_Worker] = []
+        self._shared: _Worker | None = None
+        self._living: set[_Worker] = set()
+        self._closed = False
+
+    async def call(self, name: str, *arguments: Any) -> Any:
+        outcome = value = None
+        if self._jobs[name].is_async:
+            async with self._shared_slots:
+                if not (self._shared and self._shared.usable):
+                    self._shared = self._start(shared=True)
+                outcome, value = await self._shared.call(name, arguments, self._timeout + GRACE_SECONDS)
+        # Nothing says which call stalled or killed a shared worker, so each gets another go by itself.
+        if outcome not in ("done", "failed", "late"):
+            outcome, value = await self._call_alone(name, arguments)
+        if outcome == "done":
+            return value
+        late = f"timed out after {self._timeout:g} s; `timeout` sets the limit"
+        raise CallError(f"{name} {({'failed': value, 'died': 'ended its worker process'}).get(outcome, late)}")
+
+    async def close(self) -> None:
+        self._closed = True
+        for living in self._living:
+            living.stop()
+        await asyncio.gather(*(living.life for living in self._living))
+
+    async def _call_alone(self, name: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+        async with self._own_slots:
+            self._idle = [idle for idle in self._idle if idle.usable]
+            chosen = self._idle.pop() if self._idle else self._start(shared=False)
+            try:
+                result = await chosen.call(name, arguments, self._timeout)
+            except BaseException:
+                chosen.stop()  # it may still be busy with this call
+                raise
+            self._idle.append(chosen)
+            return result
+
+    def _start(self, *, shared: bool) -> _Worker:
+        if self._closed:
+            raise CallError("the environment is closed")
+        started = _Worker(self._jobs, shared, self._timeout)
+        self._living.add(started)
+        started.life.add_done_callback(lambda _: self._living.discard(started))
+        return started

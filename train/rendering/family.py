@@ -1,0 +1,74 @@
+"""The model families that the `renderers` package knows, with their own tool-call and reasoning syntax."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import renderers
+from renderers.base import MODEL_RENDERER_MAP
+
+from lossdsl.errors import DataError, suggest
+from lossdsl.train.rendering.chat import ChatFormat, Message, Piece, ToolCall, ToolSchema, group_pieces
+from lossdsl.train.rendering.codec import Codec
+
+
+def family_of(model_name: str) -> str:
+    return str(MODEL_RENDERER_MAP.get(model_name, "generic"))
+
+
+class FamilyFormat(ChatFormat):
+    def __init__(self, codec: Codec, tools: Sequence[ToolSchema], options: Mapping[str, Any], family: str) -> None:
+        super().__init__(codec, tools)
+        # The package's fallback is left out: it cannot tell content from markup.
+        if family not in (families := set(MODEL_RENDERER_MAP.values())):
+            raise DataError(f"renderer: there is no family {family!r}; {suggest(family, {*families, 'generic'})}")
+        try:
+            config = renderers.config_from_name(family)
+            self._renderer = renderers.create_renderer(codec.tokenizer, config, chat_template_kwargs=options)
+        except Exception as error:
+            raise DataError(f"renderer: {family!r} does not fit this model or template_kwargs: {error}") from error
+        self.stop_token_ids = tuple(self._renderer.get_stop_token_ids())
+        # A family with an encoder of its own would keep the marker; it tells text from control tokens itself.
+        probe = self._renderer.render_ids([{"role": "user", "content": f"Q{codec.marker}"}])
+        self._shields = codec.marker not in codec.decode(probe)
+
+    def _render(self, messages: Sequence[Message]) -> list[Piece]:
+        try:
+            rendered = self._renderer.render(self._chat(messages), tools=self.tools or None, add_generation_prompt=True)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"the chat template refuses the conversation: {error}") from error
+        return _pieces(rendered, 0)
+
+    def _extend(
+        self, prompt_end: list[int], sampled: list[int], new: Sequence[Message], *, system: bool, thinking: bool
+    ) -> list[Piece] | None:
+        rendered = self._renderer.bridge_to_next_turn(prompt_end, sampled, self._chat(new), tools=self.tools or None)
+        kept = prompt_end + sampled
+        return _pieces(rendered, len(kept)) if rendered and rendered.token_ids[: len(kept)] == kept else None
+
+    def _parse(self, prompt_end: list[int], sampled: list[int], text: str) -> tuple[Message, tuple[ToolCall, ...]]:
+        parsed = self._renderer.parse_response(sampled, tools=self.tools or None, prompt_ids=prompt_end)
+        calls = tuple(
+            ToolCall.checked(call.name, call.arguments)
+            if call.status in ("ok", "unknown_tool")
+            else ToolCall(fault=f"the tool call cannot be read ({call.status.replace('_', ' ')})")
+            for call in parsed.tool_calls
+        )
+        unread = [attempt.raw for attempt, call in zip(parsed.tool_calls, calls, strict=True) if call.fault]
+        content = "\n".join(filter(None, [parsed.content, *unread]))
+        readable = tuple(call for call in calls if not call.fault)
+        return Message("assistant", content, reasoning=parsed.reasoning_content, tool_calls=readable), calls
+
+    def _chat(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        chat = []
+        for message in messages:
+            calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in message.tool_calls]
+            extras = {"name": message.tool_name, "reasoning_content": message.reasoning, "tool_calls": calls}
+            content = self.codec.shield(message.content, message.role) if self._shields else message.content
+            chat.append({"role": message.role, "content": content} | {k: v for k, v in extras.items() if v})
+        return chat
+
+
+def _pieces(rendered: Any, start: int) -> list[Piece]:
+    tokens = zip(rendered.message_indices[start:], rendered.is_content[start:], strict=True)
+    owners = [index if is_content and index >= 0 else None for index, is_content in tokens]
+    return group_pieces(rendered.token_ids[start:], owners)

@@ -1,0 +1,138 @@
+"""One conversation as a tree of spans, in which every sampled token and every message is recorded once."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from lossdsl.rollouts import MALFORMED_THINKING, Span
+from lossdsl.train.rendering.chat import ChatFormat, Message, Piece, Turn
+
+
+@attrs.frozen
+class Continuation:
+    """How the context goes on to the next turn: the first `keep` spans of its branch, then `spans`."""
+
+    messages: Sequence[Message]
+    keep: int
+    spans: list[Span]
+    length: int  # of the whole context
+    settles: bool = False  # whether it holds no reasoning that the template could yet remove
+
+
+@attrs.frozen
+class _Anchor:
+    """A place in the history that is followed by all that the template may still rewrite."""
+
+    messages: int
+    spans: int
+
+
+class Transcript:
+    def __init__(self, chat: ChatFormat) -> None:
+        self.chat = chat
+        self.messages: list[Message] = []
+        self.spans: list[Span] = []
+        self.context: list[int] = []
+        self._branch: list[int] = []  # the spans that make up the context
+        self._starts: list[int] = []  # where each of them starts in it
+        self._prompt_end: list[int] = []  # what was added to the context for the latest turn
+        self._reasoning: dict[int, str] = {}  # by message
+        self._opening = 0  # messages
+        self._anchor: _Anchor | None = None
+
+    def extension(self, new: Sequence[Message]) -> Continuation | None:
+        """The cheap way on, which keeps the whole context, if the template is known to allow it."""
+        if not self.spans:
+            return self._continuation(new, 0, self.chat.opening(tuple(new)), first_new=0)
+        system, thinking = self.messages[0].role == "system", bool(self._reasoning)
+        pieces = self.chat.extend(self._prompt_end, self.spans[-1].token_ids, new, system=system, thinking=thinking)
+        return None if pieces is None else self._continuation(new, len(self._branch), pieces, first_new=0)
+
+    def rewrite(self, new: Sequence[Message]) -> Continuation:
+        """The template's own rendering of the history, branching where it departs from the context."""
+        keep, shown, pieces = self._render_since_anchor(new) or (0, 0, self.chat.render((*self.messages, *new)))
+        first_new = len(self.messages) - shown
+        old = next((i for i, p in enumerate(pieces) if p.message is not None and p.message >= first_new), len(pieces))
+        repeated = [token for piece in pieces[:old] for token in piece.token_ids]
+        text = self.chat.codec.decode(repeated)
+        since = self._anchor.messages if self._anchor else 0
+        settles = not any(reasoning in text for index, reasoning in self._reasoning.items() if index >= since)
+        position = 0
+        while keep < len(self._branch) and (end := self._match(self.spans[self._branch[keep]], repeated, position)):
+            keep, position = keep + 1, end
+        pieces = [Piece(repeated[position:]), *pieces[old:]]
+        return attrs.evolve(self._continuation(new, keep, pieces, first_new), settles=settles)
+
+    def advance(self, continuation: Continuation) -> None:
+        keep = continuation.keep
+        if keep < len(self._branch):
+            continuation.spans[0].parent = self._branch[keep - 1] if keep else -1
+            del self.context[self._starts[keep] :], self._branch[keep:], self._starts[keep:]
+            if self._anchor and keep < self._anchor.spans:
+                self._anchor = None
+        for span in continuation.spans:
+            self._append(span)
+        self._prompt_end = [token for span in continuation.spans for token in span.token_ids]
+        self.messages += continuation.messages
+        self._opening = self._opening or len(self.messages)
+        if continuation.settles and [span.role == "template" for span in continuation.spans[-2:]] == [False, True]:
+            self._anchor = _Anchor(len(self.messages), len(self._branch) - 1)
+
+    def add_sampled(self, token_ids: list[int], logprobs: list[float], *, truncated: bool) -> Turn:
+        turn = self.chat.parse(self._prompt_end, token_ids, truncated=truncated)
+        flags = [MALFORMED_THINKING] if turn.malformed_thinking else []
+        text = self.chat.codec.decode(token_ids)
+        self._append(Span("assistant", token_ids, sampled=True, logprobs=logprobs, flags=flags, text=text))
+        if turn.reasoning:
+            self._reasoning[len(self.messages)] = turn.reasoning
+        self.messages.append(turn.message)
+        return turn
+
+    def _append(self, span: Span) -> None:
+        self._branch.append(len(self.spans))
+        self._starts.append(len(self.context))
+        self.spans.append(span)
+        self.context += span.token_ids
+
+    def _continuation(self, new: Sequence[Message], keep: int, pieces: list[Piece], first_new: int) -> Continuation:
+        spans = []
+        for piece in pieces:
+            message = Message("template", "") if piece.message is None else new[piece.message - first_new]
+            if piece.token_ids:
+                text = self.chat.codec.decode(piece.token_ids)
+                spans.append(Span(message.role, list(piece.token_ids), tool_name=message.tool_name, text=text))
+        kept = self._starts[keep] if keep < len(self._branch) else len(self.context)
+        return Continuation(new, keep, spans, kept + sum(len(span.token_ids) for span in spans))
+
+    def _match(self, span: Span, tokens: list[int], start: int) -> int | None:
+        """Where `span` ends in `tokens`, if it is there. A sampled one also matches its own text tokenized anew."""
+        end = start + len(span.token_ids)
+        if tokens[start:end] == span.token_ids:
+            return end
+        if not span.sampled:
+            return None
+        stop = next((i for i in range(start, len(tokens)) if tokens[i] in self.chat.stop_token_ids), start)
+        ends = (end for end in (stop + 1, stop) if self.chat.codec.decode(tokens[start:end]) == span.text)
+        return next(ends, None)
+
+    def _render_since_anchor(self, new: Sequence[Message]) -> tuple[int, int, list[Piece]] | None:
+        """Renders without the settled middle of the history, which would make a long rollout quadratic.
+
+        Returns the spans to keep, the number of messages skipped, and the pieces that follow the anchor.
+        """
+        if self._anchor is None:
+            return None
+        # The exchange before the anchor is rendered again, to see that the template leaves it as it was.
+        turn = next(i for i in reversed(range(self._anchor.messages)) if self.messages[i].role == "assistant")
+        skipped = turn - self._opening
+        pieces = self.chat.render((*self.messages[: self._opening], *self.messages[turn:], *new))
+        ends = {piece.message: index + 1 for index, piece in enumerate(pieces)}
+        opening_end, anchor_end = ends.get(self._opening - 1), ends.get(self._anchor.messages - 1 - skipped)
+        if opening_end is None or anchor_end is None:
+            return None
+        opening = [token for piece in pieces[:opening_end] for token in piece.token_ids]
+        exchange = [token for piece in pieces[opening_end:anchor_end] for token in piece.token_ids]
+        end = self._starts[self._anchor.spans]
+        if self.context[: len(opening)] != opening or self.context[end - len(exchange) : end] != exchange:
+            return None
+        return self._anchor.spans, skipped, pieces[anchor_end:]
