@@ -1,0 +1,11 @@
+"""Per-token loss cores. A module added to this folder is found without being listed."""
+
+import importlib
+import pkgutil
+
+from lossdsl.cores.base import Core
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["Core"]

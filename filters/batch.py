@@ -1,15 +1,96 @@
+"""Batch filters take whole rollouts out of the primary and its count. Other terms still train them."""
+
 from typing import Any, ClassVar
 
 import attrs
+import numpy as np
 
-from lossdsl.parts import Part
+from lossdsl.custom import CustomOnRollouts
+from lossdsl.errors import CustomPartError
+from lossdsl.parts import Part, fraction, param, positive
+from lossdsl.rollouts import REWARD_METRIC_DOC
+from lossdsl.statistics import tied
+from lossdsl.tokens import Tokens
 
 
 @attrs.frozen
 class BatchFilter(Part):
+    """`batch.filters`: each takes rollouts out of the primary and its count."""
+
     registry: ClassVar[dict[str, type[Any]]] = {}
+    before_normalizing: ClassVar[bool] = False  # what it drops is also left out of batch-wide statistics
+
+    def __call__(self, tokens: Tokens, group: list[int]) -> list[bool]:
+        """Whether to keep each rollout of a group."""
+        return [self.keeps(tokens, index) for index in group]
+
+    def keeps(self, tokens: Tokens, rollout: int) -> bool:
+        raise NotImplementedError
 
 
 @attrs.frozen
 class ZeroAdvantage(BatchFilter):
+    """Drops a rollout whose advantages are all 0, after penalties."""
+
     tag = "zero_advantage"
+
+    def keeps(self, tokens: Tokens, rollout: int) -> bool:
+        own = tokens.of(rollout)
+        return not tokens.rollouts[rollout].scored or bool(tokens.advantage[own].any(where=tokens.sampled[own]))
+
+
+@attrs.frozen
+class FlatGroup(BatchFilter):
+    """Drops a group whose raw rewards are all equal, sparing its penalised rollouts."""
+
+    tag = "flat_group"
+    before_normalizing = True
+    metric: str = param("reward", doc=REWARD_METRIC_DOC)
+
+    def __call__(self, tokens: Tokens, group: list[int]) -> list[bool]:
+        values = np.array([tokens.rollouts[index].metric(self.metric) for index in group])
+        values = values[~np.isnan(values)]
+        flat = len(values) > 0 and tied(values)
+        return [not flat or bool(tokens.penalised[index]) for index in group]
+
+
+@attrs.frozen
+class Truncated(BatchFilter):
+    """Drops a rollout that ran into a length limit. Its reward still counts in its group's baseline."""
+
+    tag = "truncated"
+
+    def keeps(self, tokens: Tokens, rollout: int) -> bool:
+        return not tokens.rollouts[rollout].truncated
+
+
+@attrs.frozen
+class Repetition(BatchFilter):
+    """Drops a rollout stuck in a loop: a long run of sampled tokens that were each all but certain."""
+
+    tag = "repetition"
+    window: int = param(3000, doc="Tokens in a row.", check=positive)
+    min_prob: float = param(0.99, doc="The sampler's probability above which a token counts.", check=fraction)
+
+    def __call__(self, tokens: Tokens, group: list[int]) -> list[bool]:
+        logprobs = tokens.field("rollout_logprobs")
+        return [self._longest_run(np.exp(logprobs[tokens.of(index)]) > self.min_prob) < self.window for index in group]
+
+    @staticmethod
+    def _longest_run(certain: Any) -> int:
+        return int(np.diff(np.flatnonzero(np.concatenate([[True], ~certain, [True]]))).max()) - 1
+
+
+@attrs.frozen(slots=False)
+class CustomBatchFilter(CustomOnRollouts, BatchFilter):
+    """Returns one bool: whether to keep the rollout."""
+
+    tag = "custom"
+    offers = ("rollout", "group", "advantage", "token_texts")
+
+    def keeps(self, tokens: Tokens, rollout: int) -> bool:
+        returned = self.call(**tokens.custom_inputs(rollout))
+        kept = returned.tolist() if hasattr(returned, "tolist") else returned
+        if not isinstance(kept, bool):
+            raise CustomPartError(f"{self.import_path} must return one bool for the rollout, not {returned!r:.60}")
+        return kept

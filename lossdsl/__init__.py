@@ -1,6 +1,61 @@
 """RL post-training with the objective written as a TOML list of loss terms."""
 
-from lossdsl.errors import Error
-from lossdsl.rollouts import Rollout, Span
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Error", "Rollout", "Span"]
+from lossdsl.errors import (
+    CustomPartError,
+    DataError,
+    Error,
+    MissingInputError,
+    ModelError,
+    RolloutError,
+    RunError,
+    RunFolderError,
+    SamplerError,
+    ShapeError,
+    SpecError,
+)
+from lossdsl.objective import Objective, compile
+from lossdsl.rollout_files import read_rollouts, write_rollouts
+from lossdsl.rollouts import Rollout, Span
+from lossdsl.spec import Spec, load
+
+if TYPE_CHECKING:
+    from lossdsl import train
+    from lossdsl.batch import Batch
+    from lossdsl.evaluation import Output
+
+__all__ = [
+    "Batch",
+    "CustomPartError",
+    "DataError",
+    "Error",
+    "MissingInputError",
+    "ModelError",
+    "Objective",
+    "Output",
+    "Rollout",
+    "RolloutError",
+    "RunError",
+    "RunFolderError",
+    "SamplerError",
+    "ShapeError",
+    "Span",
+    "Spec",
+    "SpecError",
+    "compile",
+    "load",
+    "read_rollouts",
+    "train",
+    "write_rollouts",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch is imported on first use."""
+    if name == "train":
+        return importlib.import_module("lossdsl.train")
+    if module := {"Batch": "batch", "Output": "evaluation"}.get(name):
+        return getattr(importlib.import_module(f"lossdsl.{module}"), name)
+    raise AttributeError(f"module 'lossdsl' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import attrs
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lossdsl.errors import CustomPartError, Error, suggest
 from lossdsl.imports import load_function, source_digest
 from lossdsl.parts import ImportPath, Part, param
+from lossdsl.tokens import Mask, Tokens
 
 
 @attrs.frozen(slots=False)
@@ -24,11 +25,7 @@ class CustomFunction(Part):
     kwargs: dict[str, Any] = param(factory=dict, doc="Its other arguments, checked against its signature at load.")
 
     def __attrs_post_init__(self) -> None:
-        _ = self.reads, self.digest  # import, check and pin the source now, not in the first step
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Another process imports the function for itself.
-        return functools.partial(type(self), **attrs.asdict(self, recurse=False)), ()
+        _ = self.asks, self.digest  # import, check and pin the source now, not in the first step
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -38,8 +35,12 @@ class CustomFunction(Part):
     def digest(self) -> str:
         return source_digest(self.import_path)
 
-    @functools.cached_property
+    @property
     def reads(self) -> frozenset[str]:
+        return self.asks
+
+    @functools.cached_property
+    def asks(self) -> frozenset[str]:
         parameters = inspect.signature(self.function).parameters.values()
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -53,14 +54,16 @@ class CustomFunction(Part):
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 causes.append(f"takes {name!r} by position only, but arguments are passed by name")
             elif name not in self.offers and name not in self.kwargs and parameter.default is parameter.empty:
-                causes.append(f"asks for {name!r}, which is not in kwargs and is no input; {suggest(name, self.offers)}")
+                causes.append(
+                    f"asks for {name!r}, which is not in kwargs and is no input; {suggest(name, self.offers)}"
+                )
         if causes:
             raise CustomPartError(f"{self.import_path} {'; it also '.join(causes)}")
         return frozenset(named.keys() & set(self.offers))
 
     def call(self, **inputs: Callable[[], Any]) -> Any:
         """Calls the function. Each input is a thunk, so that only those it asks for are computed."""
-        arguments = {name: _as_tensor(inputs[name]()) for name in self.reads}
+        arguments = {name: _as_tensor(inputs[name]()) for name in self.asks}
         try:
             return self.function(**arguments, **self.kwargs)
         except Error:
@@ -74,7 +77,7 @@ class CustomFunction(Part):
         """What the function returned, checked to be one bool or number per `unit`."""
         wanted = f"{self.import_path} must return one {'bool' if bools else 'number'} per {unit} ({length})"
         try:
-            values = np.asarray(returned.tolist() if hasattr(returned, "tolist") else returned)
+            values = np.asarray(returned.detach().cpu().double() if hasattr(returned, "detach") else returned)
         except ValueError as error:
             raise CustomPartError(f"{wanted}, not a ragged list") from error
         if values.shape != (length,):
@@ -86,6 +89,29 @@ class CustomFunction(Part):
     def require_finite(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         if not np.isfinite(values).all():
             raise CustomPartError(f"{self.import_path} returned NaN or infinity for something that trains")
+        return values
+
+
+@attrs.frozen(slots=False)
+class CustomOnRollouts(CustomFunction):
+    """A custom part that is handed whole rollouts, so its signature cannot show which span fields it reads."""
+
+    needs: tuple[Literal["old_logprobs", "old_entropy", "ref_logprobs", "teacher_logprobs"], ...] = param(
+        (), doc="Span fields that the function reads, for the trainer to fill first."
+    )
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return self.asks | frozenset(self.needs)
+
+    def per_token(self, tokens: Tokens, among: Mask, *, bools: bool = False) -> NDArray[Any]:
+        """Calls the function on each rollout that has a token in `among`. Other rollouts get 0."""
+        values = np.zeros(len(tokens), bool if bools else np.float64)
+        for index in tokens.rollouts_in(among):
+            rollout = tokens.rollouts[index]
+            returned = self.call(**tokens.custom_inputs(index))
+            unit = f"token of rollout {rollout.id!r}"
+            values[tokens.of(index)] = self.as_array(returned, rollout.num_tokens, unit, bools=bools)
         return values
 
 

@@ -1,8 +1,9 @@
 """What every part of the language shares: documented parameters, a registry per axis, and the inputs it reads."""
 
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, NewType
+from typing import Annotated, Any, ClassVar, NewType
 
 import attrs
 
@@ -10,7 +11,17 @@ import attrs
 ImportPath = NewType("ImportPath", str)  # "pkg.mod.fn" or "file.py:fn"
 Location = NewType("Location", str)  # a local path if one exists there, otherwise a name on a hub
 
+Bound = Annotated[float, "may be infinite"]  # every other number in a spec must be finite
+
 Validator = Callable[[Any, Any, Any], None]
+
+
+class Refusal(ValueError):
+    """Raised by a part that finds one of its keys at odds with the others."""
+
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
 
 
 def param(default: Any = attrs.NOTHING, *, doc: str, check: Validator | None = None, **options: Any) -> Any:
@@ -50,6 +61,10 @@ class Part:
         if "tag" in vars(cls):
             cls.registry[cls.tag] = cls
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only the keys travel to another rank, which imports functions and parses formulas for itself.
+        return functools.partial(type(self), **attrs.asdict(self, recurse=False)), ()
+
     @property
     def reads(self) -> frozenset[str]:
         """The inputs that this part needs, by the names that custom functions ask for them."""
@@ -79,6 +94,11 @@ def describe(value: object) -> str:
         if getattr(value, field.name) != default_of(field)
     ]
     return f"{value.tag}({', '.join(changed)})" if changed else value.tag
+
+
+def keys_of(cls: type) -> "dict[str, attrs.Attribute[Any]]":
+    """The fields of `cls` that a spec may set."""
+    return {field.name: field for field in attrs.fields(attrs.resolve_types(cls)) if "doc" in field.metadata}
 
 
 def default_of(field: "attrs.Attribute[Any]") -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from lossdsl.errors import RolloutError, suggest
+from lossdsl.errors import MissingInputError, RolloutError, suggest
 
 TRAINABLE_ROLES = ("system", "user", "assistant", "tool")
 ROLES = (*TRAINABLE_ROLES, "template")
@@ -14,6 +14,7 @@ SCORE_FIELDS = ("old_logprobs", "old_entropy", "ref_logprobs", "teacher_logprobs
 INVALID_TOOL_CALL = "invalid_tool_call"
 MALFORMED_THINKING = "malformed_thinking"
 MAX_TOKEN_ID = 2**31 - 1
+REWARD_METRIC_DOC = "`reward`, or the name of one of the rollout's `rewards`."
 
 
 def _as_list(values: Any) -> Any:
@@ -140,3 +141,13 @@ class Rollout:
     @property
     def truncated(self) -> bool:
         return self.stop_reason == "length"
+
+    def metric(self, name: str) -> float:
+        """Its reward or a named part of it; NaN where that could not be scored."""
+        if name != "reward" and name not in self.rewards and self.scored:
+            raise MissingInputError(
+                f"the objective reads the reward part {name!r}, which rollout {self.id!r} lacks; "
+                f"{suggest(name, ['reward', *self.rewards])}"
+            )
+        value = self.reward if name == "reward" else self.rewards.get(name)
+        return math.nan if value is None else float(value)

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from lossdsl.filters.batch import BatchFilter, ZeroAdvantage
-from lossdsl.parts import Location, Part, fraction, non_empty, non_negative, param, positive, requirement
+from lossdsl.parts import Bound, Location, Part, fraction, non_empty, non_negative, param, positive, requirement
+from lossdsl.spec.vllm_args import check_vllm_args
 
 _top_p = requirement(lambda value: 0 < value <= 1, "above 0 and at most 1")
 _http_url = requirement(lambda url: url.startswith(("http://", "https://")), "an http:// or https:// address")
@@ -51,7 +52,7 @@ class BatchSettings:
     updates: int = param(1, doc="Optimizer updates per batch; whole groups are dealt into them.", check=positive)
     filters: tuple[BatchFilter, ...] = param((ZeroAdvantage(),), doc="Take rollouts out of the primary and its count.")
     max_rounds: int = param(20, doc="Rounds of sampling to fill a batch; 1 drops without refilling.", check=positive)
-    retire_above: float | None = param(None, doc="Never draw a prompt again once its mean reward is above this.")
+    retire_above: float | None = param(None, doc="Never draw a prompt again once its mean reward reaches this.")
 
     def __attrs_post_init__(self) -> None:
         if self.updates > self.groups:
@@ -69,7 +70,7 @@ class TrainerSettings:
     activation_checkpointing: bool = param(False, doc="Recompute each block in the backward pass to save memory.")
     cpu_offload: bool = param(False, doc="Keep weights, gradients and optimizer state in host memory.")
     compile: bool = param(True, doc="Compile the model's blocks on a GPU. A CPU never compiles.")
-    max_logprob_gap: float = param(0.5, doc="Stop when `logprob_gap` on fresh rollouts exceeds this.", check=positive)
+    max_logprob_gap: Bound = param(0.5, doc="Stop when `logprob_gap` exceeds this.", check=positive)
 
 
 @attrs.frozen
@@ -86,7 +87,7 @@ class OptimSettings:
     )
     eps: float = param(1e-8, doc="Adam's epsilon.", check=positive)
     weight_decay: float = param(0.0, doc="Decoupled weight decay.", check=non_negative)
-    max_grad_norm: float = param(1.0, doc="Clip the global gradient norm to this; `inf` turns it off.", check=positive)
+    max_grad_norm: Bound = param(1.0, doc="Clip the global gradient norm to this; `inf` turns it off.", check=positive)
 
 
 @attrs.frozen
@@ -105,7 +106,11 @@ class SamplerSettings:
     temperature: float = param(1.0, doc="For sampling, and so for every term.", check=positive)
     top_p: float = param(1.0, doc="Only 1.", check=requirement(lambda p: p == 1, f"1 {_WHY_UNTRUNCATED}"))
     top_k: int = param(0, doc="Only 0, for off.", check=requirement(lambda k: k in (0, -1), f"0 {_WHY_UNTRUNCATED}"))
-    vllm_args: tuple[str, ...] = param((), doc="More arguments for the vLLM server that the run starts.")
+    vllm_args: tuple[str, ...] = param(
+        (),
+        doc="More arguments for the vLLM server that the run starts.",
+        check=lambda _, __, args: check_vllm_args(args),
+    )
     gpus: tuple[int, ...] = param((), doc="GPUs for that server alone. Default: it shares the trainer's first.")
     weight_transfer: Literal["file", "nccl"] = param("file", doc="How new weights reach vLLM.")
     timeout: float = param(1800.0, doc="Seconds that vLLM may go without progress.", check=positive)

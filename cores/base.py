@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+
+from lossdsl.inputs import Against, Inputs
+from lossdsl.parts import Part, param
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    Losses = tuple[Tensor, dict[str, Tensor]]
+
+AGAINST_DOC = "The ratio's denominator: the sampler's logprobs, or those of the weights at the start of the batch."
+
+
+@attrs.frozen
+class Core(Part):
+    """`loss`: a loss per selected token, from its live logprob and its weight."""
+
+    registry: ClassVar[dict[str, type[Any]]] = {}
+    maths: ClassVar[str]  # in the notation of `expr`
+
+    @property
+    def per_rollout(self) -> bool:
+        """Whether a token's loss depends on the other tokens of its rollout."""
+        return False
+
+    @property
+    def ratio_against(self) -> Against | None:
+        return None
+
+    def __call__(self, inputs: Inputs) -> Losses:
+        """The loss per token, and metrics per token."""
+        raise NotImplementedError
+
+
+@attrs.frozen
+class RatioCore(Core):
+    """A core that compares the policy with the one that sampled."""
+
+    against: Against = param("rollout", doc=AGAINST_DOC)
+
+    @property
+    def ratio_against(self) -> Against:
+        return self.against
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset({f"{self.against}_logprobs"})

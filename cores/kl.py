@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+import attrs
+
+from lossdsl.cores.base import Core
+from lossdsl.inputs import Inputs, bounded
+from lossdsl.parts import param
+
+if TYPE_CHECKING:
+    from lossdsl.cores.base import Losses
+
+
+@attrs.frozen
+class Kl(Core):
+    """An estimate of the KL divergence from the policy to a frozen model."""
+
+    tag = "kl"
+    maths = "x = logprobs - ref_logprobs; weight * min(exp(-x) + x - 1, 10)"
+    estimator: Literal["k1", "abs", "k2", "k3", "k1+", "k3+"] = param(
+        "k3",
+        doc="`k1` is x, `abs` its size, `k2` x²/2, `k3` the formula shown. With `+`: that value and k2's gradient.",
+    )
+    to: Literal["ref", "teacher"] = param("ref", doc="Which frozen model.")
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset({f"{self.to}_logprobs"})
+
+    def __call__(self, inputs: Inputs) -> Losses:
+        x = inputs.logprobs - inputs[f"{self.to}_logprobs"]
+        estimates = {
+            "k1": lambda: x,
+            "abs": x.abs,
+            "k2": lambda: x.square() / 2,
+            "k3": lambda: (bounded(-x).expm1() + bounded(x)).clamp(max=10),
+        }
+        estimate = estimates[self.estimator.removesuffix("+")]()
+        if self.estimator.endswith("+"):
+            k2 = estimates["k2"]()
+            estimate = estimate.detach() + (k2 - k2.detach())
+        return inputs.weight * estimate, {}

@@ -1,0 +1,84 @@
+"""Cores whose trust region is on probabilities: a token that has moved too far loses its policy gradient."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+
+from lossdsl.cores.base import RatioCore
+from lossdsl.inputs import Inputs
+from lossdsl.parts import non_negative, param
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lossdsl.cores.base import Losses
+
+
+@attrs.frozen
+class _Masked(RatioCore):
+    kl_tau: float = param(1e-3, doc="Weight of the squared log-ratio, on masked tokens too.", check=non_negative)
+
+    def moved(self, inputs: Inputs) -> Tensor:
+        """How much each token's probability has risen."""
+        return (inputs.logprobs.exp() - inputs[f"{self.against}_logprobs"].exp()).detach()
+
+    def surrogate(self, inputs: Inputs, advantage: Tensor, masked: Tensor) -> Tensor:
+        gain = (advantage * inputs.ratio(self.against)).masked_fill(masked, 0)
+        return self.kl_tau * inputs.log_ratio(self.against).square() - gain
+
+
+@attrs.frozen
+class DppoKl(_Masked):
+    """The policy gradient, masked where a probability has already moved far in the advantage's direction."""
+
+    tag = "dppo_kl"
+    maths = (
+        "moved = exp(logprobs) - exp(logprobs - log_ratio); "
+        "-adv * ratio * where(adv > 0, moved <= mask_high, moved >= -mask_low) + kl_tau * log_ratio ** 2"
+    )
+    mask_low: float = param(0.2, doc="How far a probability may fall.", check=non_negative)
+    mask_high: float = param(0.2, doc="How far a probability may rise.", check=non_negative)
+
+    def __call__(self, inputs: Inputs) -> Losses:
+        moved, weight = self.moved(inputs), inputs.weight
+        masked = ((weight > 0) & (moved > self.mask_high)) | ((weight < 0) & (moved < -self.mask_low))
+        return self.surrogate(inputs, weight, masked), {"clipped": masked}
+
+
+@attrs.frozen
+class Ipo(_Masked):
+    """The policy gradient, masked where a probability has moved far either way. Not the preference loss."""
+
+    tag = "ipo"
+    maths = (
+        "moved = exp(logprobs) - exp(logprobs - log_ratio); "
+        "-adv * ratio * (abs(moved) <= threshold) + kl_tau * log_ratio ** 2"
+    )
+    threshold: float = param(0.1, doc="How far a probability may move.", check=non_negative)
+
+    def __call__(self, inputs: Inputs) -> Losses:
+        masked = self.moved(inputs).abs() > self.threshold
+        return self.surrogate(inputs, inputs.weight, masked), {"clipped": masked}
+
+
+@attrs.frozen
+class Distill(_Masked):
+    """On-policy distillation: the policy gradient of the reverse KL to a teacher."""
+
+    tag = "distill"
+    maths = (
+        "moved = exp(logprobs) - exp(logprobs - log_ratio); "
+        "adv * (-sg(teacher_logprobs - logprobs) * ratio * (moved >= -mask_low) + kl_tau * log_ratio ** 2)"
+    )
+    mask_low: float = param(0.2, doc="How far a probability may fall.", check=non_negative)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return super().reads | {"teacher_logprobs"}
+
+    def __call__(self, inputs: Inputs) -> Losses:
+        masked = self.moved(inputs) < -self.mask_low
+        surplus = (inputs["teacher_logprobs"] - inputs.logprobs).detach()
+        return inputs.weight * self.surrogate(inputs, surplus, masked), {"clipped": masked}

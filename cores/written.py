@@ -1,0 +1,59 @@
+"""Cores that the user writes: a formula in the spec, or a Python function."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+
+from lossdsl.cores.base import AGAINST_DOC, Core
+from lossdsl.custom_losses import CustomLoss
+from lossdsl.formula import FormulaPart
+from lossdsl.inputs import INPUT_NAMES, Against, Inputs
+from lossdsl.parts import Refusal, param
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lossdsl.cores.base import Losses
+
+
+def _weighted(core: Core, loss: Tensor, inputs: Inputs) -> Tensor:
+    return loss if "weight" in core.reads else inputs.weight * loss
+
+
+@attrs.frozen(slots=False)
+class ExprCore(FormulaPart, Core):
+    """A formula. One that never names `adv` or `weight` is multiplied by the weight."""
+
+    tag = "expr"
+    against: Against = param("rollout", doc=AGAINST_DOC)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.reads.isdisjoint({"logprobs", "entropy"}):
+            raise Refusal("formula", "has no gradient; it must read logprobs, ratio, log_ratio or entropy")
+        if self.against == "old" and "old_logprobs" not in self.reads:
+            raise Refusal("against", "has no effect, since the formula has no ratio or log_ratio; remove it")
+
+    def offered(self) -> tuple[str, ...]:
+        return INPUT_NAMES
+
+    @property
+    def ratio_against(self) -> Against | None:
+        return self.against if self.has_ratio or self.against == "old" else None
+
+    def __call__(self, inputs: Inputs) -> Losses:
+        return _weighted(self, self.evaluate(inputs), inputs), {}
+
+
+@attrs.frozen(slots=False)
+class CustomCore(CustomLoss, Core):
+    """Returns a loss per token, and optionally a dict of per-token metrics. Multiplied by `weight` unless it asks."""
+
+    tag = "custom"
+    offers = INPUT_NAMES
+
+    def __call__(self, inputs: Inputs) -> Losses:
+        loss, metrics = self.evaluate(inputs)
+        return _weighted(self, loss, inputs), metrics

@@ -1,0 +1,69 @@
+"""Filters made of other filters, and of the user's code."""
+
+import functools
+import operator
+
+import attrs
+
+from lossdsl.custom import CustomOnRollouts
+from lossdsl.filters.base import Filter
+from lossdsl.parts import non_empty, param
+from lossdsl.rollouts import Span
+from lossdsl.tokens import Mask, Tokens
+
+
+@attrs.frozen
+class Not(Filter):
+    """What another filter drops."""
+
+    tag = "not"
+    filter: Filter = param(doc="The filter to invert.")
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return self.filter.reads
+
+    @property
+    def ranks_tokens(self) -> bool:
+        return self.filter.ranks_tokens
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return ~self.filter(tokens, among)
+
+    def verdict(self, kind: Span) -> bool | None:
+        verdict = self.filter.verdict(kind)
+        return None if verdict is None else not verdict
+
+
+@attrs.frozen
+class AnyOf(Filter):
+    """What at least one of several filters keeps."""
+
+    tag = "any"
+    filters: tuple[Filter, ...] = param(doc="The alternatives.", check=non_empty)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset().union(*(part.reads for part in self.filters))
+
+    @property
+    def ranks_tokens(self) -> bool:
+        return any(part.ranks_tokens for part in self.filters)
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return functools.reduce(operator.or_, (part(tokens, among) for part in self.filters))
+
+    def verdict(self, kind: Span) -> bool | None:
+        verdicts = {part.verdict(kind) for part in self.filters}
+        return True if True in verdicts else None if None in verdicts else False
+
+
+@attrs.frozen(slots=False)
+class CustomFilter(CustomOnRollouts, Filter):
+    """Returns a bool per token of the rollout."""
+
+    tag = "custom"
+    offers = ("rollout", "group", "advantage", "token_texts")
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return self.per_token(tokens, among, bools=True)

@@ -1,0 +1,85 @@
+"""Filters that keep or drop whole spans."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import attrs
+
+from lossdsl.filters.base import Filter
+from lossdsl.parts import Refusal, non_empty, param
+from lossdsl.rollouts import Rollout, Span
+from lossdsl.tokens import Mask, Tokens
+
+TrainableRole = Literal["system", "user", "assistant", "tool"]
+ROLES_DOC = "The roles to keep."
+TOOL_NAMES_DOC = "Of tool tokens, keep only these tools' output. Default: every tool's."
+
+
+@attrs.frozen
+class Completion(Filter):
+    """The tokens that the policy sampled."""
+
+    tag = "completion"
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return tokens.sampled
+
+    def verdict(self, kind: Span) -> bool:
+        return kind.sampled
+
+
+@attrs.frozen
+class Role(Filter):
+    """The tokens of some roles, in the opening prompt too."""
+
+    tag = "role"
+    roles: tuple[TrainableRole, ...] = param(("tool",), doc=ROLES_DOC, check=non_empty)
+    tool_names: tuple[str, ...] | None = param(None, doc=TOOL_NAMES_DOC, check=non_empty)
+
+    def __attrs_post_init__(self) -> None:
+        if self.tool_names is not None and "tool" not in self.roles:
+            raise Refusal("tool_names", 'narrows only tool tokens, which roles leaves out; add "tool" to roles')
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return tokens.where_span(self.verdict)
+
+    def verdict(self, kind: Span) -> bool:
+        right_tool = kind.role != "tool" or self.tool_names is None or kind.tool_name in self.tool_names
+        return kind.role in self.roles and right_tool
+
+
+@attrs.frozen
+class Turn(Filter):
+    """A range of turns. Turn 0 is the opening prompt; turn k is the k-th sampled span and the replies to it."""
+
+    tag = "turn"
+    first: int = param(1, doc="The first turn kept. A negative one counts from the end: -1 is the last.")
+    last: int = param(-1, doc="The last turn kept, counted the same way.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.first > self.last and (self.first < 0) == (self.last < 0):
+            raise Refusal("first", f"is after last ({self.last}), so nothing would be kept")
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return tokens.per_span((kept for rollout in tokens.rollouts for kept in self._spans(rollout)), bool)
+
+    def _spans(self, rollout: Rollout) -> Iterator[bool]:
+        turns = sum(span.sampled for span in rollout.spans)
+        first, last = (bound if bound >= 0 else max(turns + 1 + bound, 1) for bound in (self.first, self.last))
+        if self.last < -turns:
+            last = 0  # it ends before the first turn
+        turn = 0
+        for span in rollout.spans:
+            turn += span.sampled
+            yield first <= turn <= last
+
+
+@attrs.frozen
+class Flag(Filter):
+    """The spans that carry a flag."""
+
+    tag = "flag"
+    flags: tuple[str, ...] = param(doc="Keep a span that has any of these.", check=non_empty)
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return tokens.where_span(lambda span: any(flag in self.flags for flag in span.flags))

@@ -1,0 +1,95 @@
+"""Filters on rewards, logprobs and entropies that are known before the forward pass."""
+
+from typing import Literal
+
+import attrs
+import numpy as np
+
+from lossdsl.filters.base import Filter, RangeFilter
+from lossdsl.inputs import MAX_LOG_RATIO
+from lossdsl.parts import param, requirement
+from lossdsl.rollouts import REWARD_METRIC_DOC
+from lossdsl.tokens import Mask, Tokens
+
+
+@attrs.frozen
+class Reward(RangeFilter):
+    """The rollouts whose raw reward lies in a range. One with no reward is dropped."""
+
+    tag = "reward"
+    metric: str = param("reward", doc=REWARD_METRIC_DOC)
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        values = np.full(len(tokens.rollouts), np.nan)
+        for index in tokens.rollouts_in(among):
+            values[index] = tokens.rollouts[index].metric(self.metric)
+        return tokens.per_rollout(self.within(values))
+
+
+@attrs.frozen
+class Logprob(RangeFilter):
+    """The tokens whose logprob lies in a range."""
+
+    tag = "logprob"
+    of: Literal["rollout", "old", "ref", "teacher"] = param("rollout", doc="Whose logprob.")
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset({f"{self.of}_logprobs"})
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        return self.within(tokens.field(f"{self.of}_logprobs", among))
+
+
+@attrs.frozen
+class TopEntropy(Filter):
+    """Of the tokens that the term's other filters keep in the whole batch, those with the highest `old_entropy`."""
+
+    tag = "top_entropy"
+    fraction: float = param(
+        0.2, doc="The share to keep.", check=requirement(lambda share: 0 < share <= 1, "above 0 and at most 1")
+    )
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset({"old_entropy"})
+
+    @property
+    def ranks_tokens(self) -> bool:
+        return True
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        entropy = tokens.field("old_entropy", among)
+        return entropy >= np.quantile(entropy[among], 1 - self.fraction) if among.any() else among
+
+
+@attrs.frozen
+class Mismatch(RangeFilter):
+    """Rejects what the trainer and the sampler disagree on, by `u = old_logprobs - rollout_logprobs`."""
+
+    tag = "mismatch"
+    statistic: Literal["ratio", "k2", "k3"] = param(
+        "ratio", doc="What `min` and `max` bound: exp(u), u²/2, or exp(u) - 1 - u."
+    )
+    level: Literal["token", "sum", "mean", "every"] = param(
+        "token",
+        doc="Judge each token, or a rollout's sampled tokens: by their sum or mean (of u, for `ratio`), or all of them.",
+    )
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset({"old_logprobs", "rollout_logprobs"})
+
+    def __call__(self, tokens: Tokens, among: Mask) -> Mask:
+        judged = among
+        if self.level != "token":
+            judged = tokens.per_rollout(tokens.any_in_rollout(among)) & tokens.sampled & tokens.trainable
+        old, sampler = (
+            np.where(judged, tokens.field(name, judged), 0) for name in ("old_logprobs", "rollout_logprobs")
+        )
+        gap = (old - sampler).clip(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+        values = gap if self.statistic == "ratio" else gap**2 / 2 if self.statistic == "k2" else np.expm1(gap) - gap
+        if self.level in ("sum", "mean"):
+            values = tokens.per_rollout((tokens.sampled_sum if self.level == "sum" else tokens.sampled_mean)(values))
+        kept = self.within(np.exp(values.clip(-MAX_LOG_RATIO, MAX_LOG_RATIO)) if self.statistic == "ratio" else values)
+        return tokens.per_rollout(~tokens.any_in_rollout(judged & ~kept)) if self.level == "every" else kept

@@ -1,0 +1,8 @@
+"""From rewards to an advantage per token."""
+
+from lossdsl.advantages.estimators import Estimator
+from lossdsl.advantages.normalizers import Normalizer
+from lossdsl.advantages.pipeline import Advantage
+from lossdsl.advantages.shaping import Shaping
+
+__all__ = ["Advantage", "Estimator", "Normalizer", "Shaping"]

@@ -1,0 +1,128 @@
+"""Estimators: from a group's rewards to its advantages."""
+
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from lossdsl.custom import CustomOnRollouts
+from lossdsl.errors import MissingInputError
+from lossdsl.parts import Part, non_negative, param
+from lossdsl.rollouts import Rollout
+from lossdsl.statistics import centred, spread, without_residue
+from lossdsl.tokens import Floats
+
+
+@attrs.frozen
+class Estimator(Part):
+    """`advantage.estimator`: sees a group's scored rollouts. Group-relative ones give ties and singletons 0."""
+
+    registry: ClassVar[dict[str, type[Any]]] = {}
+    group_relative: ClassVar[bool] = True
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats | list[Floats]:
+        """An advantage per rollout, or for each rollout one per token."""
+        raise NotImplementedError
+
+
+@attrs.frozen
+class Grpo(Estimator):
+    """The reward minus the group's mean."""
+
+    tag = "grpo"
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        return centred(rewards)
+
+
+@attrs.frozen
+class Rloo(Estimator):
+    """The reward minus the mean of the others."""
+
+    tag = "rloo"
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        return centred(rewards) * (len(group) / max(len(group) - 1, 1))
+
+
+@attrs.frozen
+class MaxRl(Estimator):
+    """The reward minus the group's mean, over that mean; 0 where the mean is not positive."""
+
+    tag = "max_rl"
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        mean = float(without_residue(rewards.mean(keepdims=True), rewards)[0])
+        return centred(rewards) / mean if mean > 0 else np.zeros_like(rewards)
+
+
+@attrs.frozen
+class Opo(Estimator):
+    """The reward minus the group's mean weighted by sampled tokens."""
+
+    tag = "opo"
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        lengths = np.array([rollout.num_sampled for rollout in group], dtype=np.float64)
+        return centred(rewards, lengths if lengths.any() else None)
+
+
+@attrs.frozen
+class PassAtK(Estimator):
+    """The best rollout gets its lead over the second best, and the others 0."""
+
+    tag = "pass_at_k"
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        second = np.sort(rewards)[-2:][0]
+        return without_residue((rewards - second).clip(min=0), rewards)
+
+
+@attrs.frozen
+class Gdpo(Estimator):
+    """A weighted sum of the named reward parts, each standardised in its group. Usually with `normalize = "batch"`."""
+
+    tag = "gdpo"
+    weights: dict[str, float] = param(factory=dict, doc="The parts and their weights. Default: all, each with 1.")
+    eps: float = param(1e-6, doc="Added to each part's standard deviation.", check=non_negative)
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        weights = self.weights or {name: 1.0 for rollout in group for name in rollout.rewards}
+        if not weights:
+            raise MissingInputError(f"gdpo reads named reward parts, but rollout {group[0].id!r} has no `rewards`")
+        total = np.zeros_like(rewards)
+        for name, weight in weights.items():
+            part = np.array([rollout.metric(name) for rollout in group])
+            if (scored := ~np.isnan(part)).any() and (deviation := spread(part[scored])):
+                total[scored] += weight * centred(part[scored]) / (deviation + self.eps)
+        return total
+
+
+@attrs.frozen
+class RawReward(Estimator):
+    """The reward itself, with no baseline."""
+
+    tag = "reward"
+    group_relative = False
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        return rewards
+
+
+@attrs.frozen(slots=False)
+class CustomEstimator(CustomOnRollouts, Estimator):
+    """Returns an advantage per rollout, or for each rollout one per token."""
+
+    tag = "custom"
+    offers = ("rewards", "group")
+    group_relative = False  # it may be, but that cannot be known
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats | list[Floats]:
+        returned = self.call(rewards=lambda: rewards, group=lambda: group)
+        rows = returned.tolist() if hasattr(returned, "tolist") else returned
+        if isinstance(rows, list | tuple) and len(rows) == len(group) and all(np.ndim(row) == 1 for row in rows):
+            return [
+                self.require_finite(self.as_array(row, rollout.num_tokens, f"token of rollout {rollout.id!r}"))
+                for row, rollout in zip(rows, group, strict=True)
+            ]
+        return self.require_finite(self.as_array(returned, len(group), "rollout of the group"))

@@ -1,0 +1,63 @@
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from lossdsl.advantages.estimators import Estimator, Gdpo, Grpo
+from lossdsl.advantages.normalizers import Normalizer, Unnormalized
+from lossdsl.advantages.shaping import Shaping
+from lossdsl.parts import Bound, Refusal, param, requirement
+from lossdsl.rollouts import INVALID_TOOL_CALL, Rollout
+from lossdsl.tokens import Floats
+
+_clip = requirement(
+    lambda clip: clip[0] < clip[1] if isinstance(clip, tuple) else clip > 0, "a number above 0, or [low, high]"
+)
+
+
+@attrs.frozen
+class Advantage:
+    """How rewards become advantages. The keys apply in the order listed."""
+
+    shaping: tuple[Shaping, ...] = param((), doc="Changes to the rewards.")
+    estimator: Estimator = param(Grpo(), doc="From a group's rewards to its advantages.")
+    normalize: Normalizer = param(Unnormalized(), doc="Their scale.")
+    penalties: dict[str, float] = param(
+        factory=dict,
+        doc="By flag, a value that replaces the advantage of a flagged sampled span. "
+        "`invalid_tool_call` wins an overlap; otherwise the lowest does.",
+    )
+    clip: Bound | tuple[Bound, Bound] | None = param(None, doc="A bound on their size, or `[low, high]`.", check=_clip)
+
+    def __attrs_post_init__(self) -> None:
+        if self.shaping and isinstance(self.estimator, Gdpo):
+            raise Refusal("shaping", "changes the total reward, which gdpo does not read; shape a reward part instead")
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset().union(*(part.reads for part in (*self.shaping, self.estimator, self.normalize)))
+
+    def shaped_rewards(self, group: list[Rollout]) -> Floats:
+        rewards = np.array([rollout.reward for rollout in group], dtype=np.float64)
+        for shape in self.shaping:
+            rewards = shape(rewards, group)
+        return rewards
+
+    def penalised_spans(self, rollout: Rollout) -> Iterator[tuple[slice, float]]:
+        """The tokens of each penalised span, counted from the rollout's start, and its penalty."""
+        start = 0
+        for span in rollout.spans:
+            stop = start + len(span.token_ids)
+            if span.sampled and (
+                found := {flag: self.penalties[flag] for flag in span.flags if flag in self.penalties}
+            ):
+                yield slice(start, stop), found.get(INVALID_TOOL_CALL, min(found.values()))
+            start = stop
+
+    def finish(self, advantage: Floats, rollout: Rollout) -> None:
+        """Applies the penalties and the clip to one rollout's advantages, in place."""
+        for span, penalty in self.penalised_spans(rollout):
+            advantage[span] = penalty
+        if self.clip is not None:
+            low, high = self.clip if isinstance(self.clip, tuple) else (-self.clip, self.clip)
+            advantage.clip(low, high, out=advantage)

@@ -1,0 +1,119 @@
+"""Reward shaping: changes to a group's rewards before the estimator sees them."""
+
+import itertools
+from typing import Any, ClassVar, Literal
+
+import attrs
+import numpy as np
+
+from lossdsl.custom import CustomOnRollouts
+from lossdsl.parts import Part, Refusal, param, positive, requirement
+from lossdsl.rollouts import Rollout
+from lossdsl.tokens import Floats
+
+
+@attrs.frozen
+class Shaping(Part):
+    """`advantage.shaping`: each changes the rewards of a group's scored rollouts, in the order written."""
+
+    registry: ClassVar[dict[str, type[Any]]] = {}
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        raise NotImplementedError
+
+
+@attrs.frozen
+class Overlong(Shaping):
+    """Subtracts `penalty * max(0, length - (max_length - buffer)) / buffer`."""
+
+    tag = "overlong"
+    max_length: int = param(doc="The length at which the whole penalty applies.", check=positive)
+    buffer: int = param(doc="The penalty starts this many tokens earlier.", check=positive)
+    penalty: float = param(1.0, doc="Its size at `max_length`.")
+    count: Literal["sampled", "response"] = param(
+        "sampled", doc="The length is that of the sampled tokens, or of everything from the first of them on."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.buffer > self.max_length:
+            raise Refusal("buffer", f"must not be above max_length ({self.max_length})")
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        excess = np.array([self._length(rollout) for rollout in group]) - (self.max_length - self.buffer)
+        return rewards - self.penalty * excess.clip(min=0).astype(float) / self.buffer
+
+    def _length(self, rollout: Rollout) -> int:
+        if self.count == "sampled":
+            return rollout.num_sampled
+        return sum(len(span.token_ids) for span in itertools.dropwhile(lambda span: not span.sampled, rollout.spans))
+
+
+@attrs.frozen
+class Length(Shaping):
+    """Subtracts the group's mean reward times a weighted sum of costs, each a share of the group's largest."""
+
+    tag = "length"
+    sampled: float = param(0.25, doc="Weight of the sampled tokens.")
+    context: float = param(0.1, doc="Weight of all other tokens.")
+    turns: float = param(0.1, doc="Weight of the turns.")
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        costs = np.array(
+            [(r.num_sampled, r.num_tokens - r.num_sampled, sum(span.sampled for span in r.spans)) for r in group]
+        )
+        shares: Floats = costs / costs.max(axis=0).clip(min=1)
+        return rewards - float(rewards.mean()) * (shares @ np.array([self.sampled, self.context, self.turns]))
+
+
+@attrs.frozen
+class ScaleTruncated(Shaping):
+    """Scales the reward of a rollout that ran into a length limit."""
+
+    tag = "truncated"
+    scale: float = param(0.0, doc="The factor.")
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        return np.where([rollout.truncated for rollout in group], self.scale * rewards, rewards)
+
+
+@attrs.frozen
+class Rescale(Shaping):
+    """Clips rewards to one range and maps that linearly onto another."""
+
+    tag = "rescale"
+    source: tuple[float, float] = param(
+        (0.0, 1.0), doc="The range to clip to.", check=requirement(lambda ends: ends[0] < ends[1], "[low, high]")
+    )
+    target: tuple[float, float] = param(doc="What its two ends become.")
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        return np.interp(rewards, self.source, self.target)
+
+
+@attrs.frozen
+class RepeatedNgrams(Shaping):
+    """Subtracts `penalty` times the share of the sampled n-grams that repeat an earlier one."""
+
+    tag = "repetition"
+    ngram: int = param(3, doc="Tokens per n-gram.", check=positive)
+    penalty: float = param(1.0, doc="Its size when everything repeats.")
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        return rewards - self.penalty * np.array([self._repeated(rollout) for rollout in group], dtype=np.float64)
+
+    def _repeated(self, rollout: Rollout) -> float:
+        ids = [token for span in rollout.spans if span.sampled for token in span.token_ids]
+        grams = [tuple(ids[start : start + self.ngram]) for start in range(len(ids) - self.ngram + 1)]
+        return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+@attrs.frozen(slots=False)
+class CustomShaping(CustomOnRollouts, Shaping):
+    """Returns a reward per rollout of the group."""
+
+    tag = "custom"
+    offers = ("rewards", "group")
+
+    def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
+        returned = self.call(rewards=lambda: rewards, group=lambda: group)
+        return self.require_finite(self.as_array(returned, len(group), "rollout of the group"))

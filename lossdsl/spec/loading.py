@@ -1,0 +1,94 @@
+"""`load`, which checks a spec whole, and `dumps`, its inverse."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import tomli_w
+
+from lossdsl.errors import suggest
+from lossdsl.parts import keys_of
+from lossdsl.spec.documents import SpecSource, read_document
+from lossdsl.spec.dumping import unstructure, without_secrets
+from lossdsl.spec.environments import EnvSpec
+from lossdsl.spec.merging import merge
+from lossdsl.spec.origins import Table, entry_name, located
+from lossdsl.spec.resolution import Resolver
+from lossdsl.spec.rules import broken_rules
+from lossdsl.spec.spec import ANY_ENV, Spec
+from lossdsl.spec.structuring import Report, part_class, plain
+
+_OBJECTIVE_KEYS = ("losses", "loss_overrides", "advantage")
+
+
+def load(source: SpecSource, overrides: Sequence[str] = ()) -> Spec:
+    """Loads a path, a recipe's name or a dict, applies `key.path=value` overrides, and reports every mistake."""
+    document = read_document(source, [overrides] if isinstance(overrides, str) else overrides)
+    report = Report()
+    arguments = report.arguments(document.without("envs"), Spec, also=("extends",))
+    name = "run" if not isinstance(source, str | Path) else Path(source).stem
+    spec = Spec(**{"run_dir": Path.cwd() / "runs" / name} | arguments, document=document)
+
+    resolver = Resolver(report, document, spec.training_mode, spec.batch.filters)
+    envs = [(env, resolver.resolve(env, table)) for env, table in _environments(report, document)]
+    spec = attrs.evolve(
+        spec,
+        envs=tuple(env for env, _ in envs if env.id != ANY_ENV),
+        objectives={env.id: resolved.objective for env, resolved in envs},
+        provenance={env.id: resolved.provenance for env, resolved in envs},
+    )
+    report.problems += broken_rules(spec, document, envs)
+    report.raise_if_any()
+    return spec
+
+
+def _environments(report: Report, document: Table) -> list[tuple[EnvSpec, Table]]:
+    defaults = document.get("env_defaults")
+    if not isinstance(defaults, Table):
+        defaults = Table.at(document.origin)
+    entries = document.get("envs", [])
+    if not isinstance(entries, list) or not all(isinstance(entry, Table) for entry in entries):
+        report.add(document.origin_of("envs"), "must be a list of tables; write each as [[envs]]")
+        entries = []
+    envs: dict[str, tuple[EnvSpec, Table]] = {}
+    taken = {"type"}
+    for entry in entries or [located({"id": ANY_ENV}, document.origin)]:
+        with report.at(entry.origin):
+            keys = {"type", *keys_of(part_class(merge(defaults, entry), EnvSpec))} - {"id"}
+            taken |= keys
+            table = merge(defaults.without(*(defaults.keys() - keys)), entry)
+            name = entry_name("envs", table)
+            if name in envs or (name == ANY_ENV and entries):
+                report.add(table.origin_of("id"), f"the id {name!r} is taken; give each environment its own")
+                continue
+            env = report.structure(table, EnvSpec, entry.origin)
+            if env is None and name:  # its objective can still be checked
+                env = EnvSpec(**Report().arguments(table, EnvSpec) | {"id": name})
+            if env:
+                envs[env.id] = env, table
+    if not entries:
+        taken |= {key for cls in EnvSpec.registry.values() for key in keys_of(cls)} - {"id"}
+    for key in defaults.keys() - taken:
+        report.add(defaults.origin_of(key), f"no environment here has this key; {suggest(key, taken)}")
+    return list(envs.values())
+
+
+def dumps(spec: Spec) -> str:
+    """One TOML file that means the same from any folder, with the run's defaults written out and no secrets."""
+    tables: dict[str, Any] = unstructure(spec)
+    # Terms stay as written, since a default that is written out would merge differently with an override.
+    written = plain(spec.document, resolve_files=True)
+    tables["losses"] = written["losses"]
+    defaults = spec.document.get("env_defaults", Table.at(spec.document.origin))
+    for env, entry in zip(tables["envs"], spec.document.get("envs", []), strict=True):
+        merged = plain(merge(defaults, entry), resolve_files=True)
+        env.update({key: merged[key] for key in _OBJECTIVE_KEYS if key in merged})
+        objective = spec.objectives[env["id"]]
+        applies = {key: bool(env[key]) for key in _OBJECTIVE_KEYS} | {"batch_filters": bool(objective.primary)}
+        applies["advantage"] &= objective.uses_advantage
+        for key in [key for key in applies if key in env and not applies[key]]:
+            del env[key]
+    tables["env_defaults"] = {} if spec.envs else written.get("env_defaults", {})
+    tables = {key: value for key, value in tables.items() if value not in ({}, []) or key == "losses"}
+    return f"# objective {spec.fingerprint}\n{tomli_w.dumps(without_secrets(tables))}"

@@ -1,0 +1,142 @@
+"""The kinds of `[[losses]]` entry. Each is a spelling of the one `Term`, with its own defaults."""
+
+import re
+from typing import Any, ClassVar
+
+import attrs
+
+from lossdsl.cores import Core
+from lossdsl.cores.likelihood import CrossEntropy
+from lossdsl.cores.masked import Distill, DppoKl
+from lossdsl.cores.written import CustomCore
+from lossdsl.custom_losses import SCOPE_DOC, Scope
+from lossdsl.filters import Filter
+from lossdsl.filters.spans import ROLES_DOC, TOOL_NAMES_DOC, Completion, Role, TrainableRole
+from lossdsl.hooks import ExprHook, Hook
+from lossdsl.parts import ImportPath, Part, Refusal, non_empty, param, requirement, walk
+from lossdsl.reducers import Reducer, TokenMean
+from lossdsl.terms import Term
+from lossdsl.weights import AdvantageWeight, Constant, Weight
+
+# What `training_mode` puts in the primary's place.
+MODE_TERMS = {
+    mode: Term(mode, False, (Completion(),), Constant(), core, (), TokenMean(), 1.0)
+    for mode, core in {"sft": CrossEntropy(), "opd": Distill()}.items()
+}
+
+
+def _name(default: Any = attrs.NOTHING) -> Any:
+    def is_free(_instance: object, _field: object, name: str) -> None:
+        if name in MODE_TERMS:
+            raise ValueError(f'{name!r} is not a term of your own; set training_mode = "{name}", or pick another name')
+
+    is_word = requirement(re.compile(r"[\w-]+").fullmatch, "letters, digits, _ and -")
+    return param(default, doc="Names it in overrides and metrics.", check=attrs.validators.and_(is_word, is_free))
+
+
+@attrs.frozen
+class TermSpec(Part):
+    """`[[losses]]`: one term of the objective."""
+
+    registry: ClassVar[dict[str, type[Any]]] = {}
+    default_tag = "overlay"
+    primary: ClassVar[bool] = False
+
+    name: str = _name()
+    filters: tuple[Filter, ...] = param((), doc="ANDed onto the term's own.")
+    hooks: tuple[Hook, ...] = param((), doc="Changes to the loss per token, in order.")
+    reduce: Reducer = param(TokenMean(), doc="How its tokens add up.")
+    lambda_weight: float = param(1.0, doc="Multiplies the whole term.")
+
+    def __attrs_post_init__(self) -> None:
+        self.resolve()  # so that a mistake in a part built here is reported at this table
+
+    def own_parts(self) -> tuple[tuple[Filter, ...], Weight, Core]:
+        raise NotImplementedError
+
+    def resolve(self) -> Term:
+        filters, weight, core = self.own_parts()
+        hooks = tuple(
+            attrs.evolve(hook, against=hook.against or core.ratio_against)
+            if isinstance(hook, ExprHook) and hook.has_ratio
+            else hook
+            for hook in self.hooks
+        )
+        return Term(
+            self.name, self.primary, filters + self.filters, weight, core, hooks, self.reduce, self.lambda_weight
+        )
+
+
+@attrs.frozen
+class _Primary(TermSpec):
+    primary = True
+    name: str = _name("rl")
+    weight: Weight = param(AdvantageWeight(), doc="What the core multiplies each token by.")
+
+
+@attrs.frozen
+class RlTerm(_Primary):
+    """The primary: a policy-gradient core on the sampled tokens."""
+
+    tag = "rl"
+    loss: Core = param(DppoKl(), doc="The core.")
+
+    def own_parts(self) -> tuple[tuple[Filter, ...], Weight, Core]:
+        return (Completion(),), self.weight, self.loss
+
+
+@attrs.frozen
+class CustomTerm(_Primary):
+    """The primary, with a function of yours as its core."""
+
+    tag = "custom"
+    import_path: ImportPath = param(doc='The function: `"file.py:fn"` or `"pkg.mod.fn"`.')
+    kwargs: dict[str, Any] = param(factory=dict, doc="Its other arguments, checked against its signature at load.")
+    scope: Scope = param("rollout", doc=SCOPE_DOC)
+
+    def own_parts(self) -> tuple[tuple[Filter, ...], Weight, Core]:
+        return (
+            (Completion(),),
+            self.weight,
+            CustomCore(import_path=self.import_path, kwargs=self.kwargs, scope=self.scope),
+        )
+
+
+@attrs.frozen
+class _Secondary(TermSpec):
+    weight: Weight | None = param(None, doc="What the core multiplies each token by. Default: `alpha`.")
+
+    def chosen_weight(self, alpha: float) -> Weight:
+        if self.weight is None:
+            return Constant(alpha=alpha)
+        if alpha != attrs.fields(type(self)).alpha.default:
+            raise Refusal("alpha", "is short for a constant weight, so it has no effect beside `weight`; keep one")
+        return self.weight
+
+
+@attrs.frozen
+class EchoTerm(_Secondary):
+    """Cross-entropy on tokens that the policy read but did not write."""
+
+    tag = "echo"
+    name: str = _name("echo")
+    roles: tuple[TrainableRole, ...] = param(("tool",), doc=ROLES_DOC, check=non_empty)
+    tool_names: tuple[str, ...] | None = param(None, doc=TOOL_NAMES_DOC, check=non_empty)
+    alpha: float = param(0.1, doc="The constant weight. A negative one suppresses the tokens.")
+    loss: Core = param(CrossEntropy(), doc="The core.")
+
+    def own_parts(self) -> tuple[tuple[Filter, ...], Weight, Core]:
+        return (Role(roles=self.roles, tool_names=self.tool_names),), self.chosen_weight(self.alpha), self.loss
+
+
+@attrs.frozen
+class Overlay(_Secondary):
+    """A term written in full, with no `type`. It trains the sampled tokens unless its filters hold a `role` filter."""
+
+    tag = "overlay"
+    alpha: float = param(1.0, doc="The constant weight.")
+    loss: Core = param(doc="The core.")
+
+    def own_parts(self) -> tuple[tuple[Filter, ...], Weight, Core]:
+        chooses = any(isinstance(part, Role) for part in walk(self.filters)) or Completion() in self.filters
+        return (() if chooses else (Completion(),)), self.chosen_weight(self.alpha), self.loss

@@ -1,0 +1,170 @@
+"""Each environment's objective: the run's terms, less those it disables, with its overrides and its own overlays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from lossdsl.advantages import Advantage
+from lossdsl.errors import suggest
+from lossdsl.filters import BatchFilter, Filter
+from lossdsl.spec.environments import EnvSpec
+from lossdsl.spec.losses import MODE_TERMS, TermSpec
+from lossdsl.spec.merging import merge, merge_term
+from lossdsl.spec.origins import Origin, Table, entry_name
+from lossdsl.spec.structuring import Report
+from lossdsl.terms import EnvObjective, Term, TrainingMode
+
+_FIXED_KEYS = {
+    "name": "a term keeps its name in every environment",
+    "type": "disable the term here and add another in this environment's `losses`",
+    "reduce": "a term has one denominator over all environments; add a term of another name",
+}
+
+
+@attrs.frozen
+class Provenance:
+    """Where one environment's term was written, and where each key that the environment overrides was."""
+
+    term: Origin
+    keys: dict[str, Origin]
+    overridden: tuple[str, ...] = ()
+
+    def of(self, *keys: str) -> Origin:
+        """The place of the first of `keys` that is overridden, or else that was written, or else of the term."""
+        written = [key for key in keys if key in self.overridden] + [key for key in keys if key in self.keys]
+        return self.keys[written[0]] if written else self.term
+
+
+@attrs.frozen
+class ResolvedEnv:
+    objective: EnvObjective
+    provenance: dict[str, Provenance]
+    table: Table  # the environment as written, with its defaults
+    advantage_table: Table
+    complete: bool  # false if a mistake left out a term, so that what is missing is no second mistake
+
+
+@attrs.define
+class Resolver:
+    report: Report
+    document: Table
+    training_mode: TrainingMode
+    batch_filters: tuple[BatchFilter, ...]
+    _terms: dict[str, tuple[Table, TermSpec | None]] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._terms = dict(self._named_terms(self.document, {}))
+        primaries = [table for table, _ in self._terms.values() if _is_primary(table)]
+        for table in primaries[1:]:
+            cause = f"a second primary, after the one at {primaries[0].origin}; remove `type` to make it an overlay"
+            self.report.add(table.origin_of("type"), cause)
+
+    def resolve(self, env: EnvSpec, table: Table) -> ResolvedEnv:
+        mode = env.training_mode or self.training_mode
+        own = dict(self._named_terms(table, self._terms))
+        for term_table, _ in own.values():
+            if _is_primary(term_table):
+                cause = "an environment's own terms are overlays; change the primary with loss_overrides"
+                self.report.add(term_table.origin_of("type"), cause)
+        enabled = self._enabled(env, table, mode, own) | own
+        overrides = self._overrides(table, enabled, mode)
+
+        terms = [] if mode == "rl" else [MODE_TERMS[mode]]
+        mode_origin = (table if env.training_mode else self.document).origin_of("training_mode")
+        provenance = {term.name: Provenance(mode_origin, {}) for term in terms}
+        for name, (term_table, written) in enabled.items():
+            override = overrides.get(name, Table.at(term_table.origin))
+            if written and (term := self._overridden(term_table, written, override)):
+                terms.append(term)
+                keys = {str(key): source.origin_of(key) for source in (term_table, override) for key in source}
+                provenance[name] = Provenance(term_table.origin, keys, tuple(map(str, override)))
+
+        advantage_table = merge(*(_table(source, "advantage") for source in (self.document, table)))
+        advantage = self.report.structure(advantage_table, Advantage, table.origin)
+        batch_filters = self.batch_filters if env.batch_filters is None else env.batch_filters
+        objective = EnvObjective(
+            tuple(terms), advantage or Advantage(), batch_filters if any(t.primary for t in terms) else (), mode
+        )
+        complete = len(provenance) == len(enabled) + (mode != "rl") and all(spec for _, spec in self._terms.values())
+        if mode == "rl" and complete and not any(_is_primary(term) for term, _ in self._terms.values()):
+            cause = 'rl mode needs a primary; add a term with type = "rl" (enabled_losses can then leave it out)'
+            self.report.add(self.document.origin_of("losses"), f"{cause}, or set training_mode")
+            complete = False
+        return ResolvedEnv(objective, provenance, table, advantage_table, complete and advantage is not None)
+
+    def _named_terms(self, owner: Table, taken: dict[str, Any]) -> Iterator[tuple[str, tuple[Table, TermSpec | None]]]:
+        seen = {name: table.origin for name, (table, _) in taken.items()}
+        entries = owner.get("losses", [])
+        for place, table in enumerate(entries if isinstance(entries, list) else [entries]):
+            if not isinstance(table, Table):
+                continue  # reported with the other keys of `owner`
+            name = entry_name("losses", table) or f"[{place}]"
+            if table.get("type") in tuple(MODE_TERMS):
+                self.report.add(
+                    table.origin_of("type"), f'is not a kind of term; set training_mode = "{table["type"]}"'
+                )
+                yield name, (table, None)
+            elif name in seen:
+                cause = f"duplicate name {name!r}, after the term at {seen[name]}; give one of them another `name`"
+                both_primary = _is_primary(table) and name == "rl"
+                self.report.add(table.origin, f"{cause}{' (and only one may be the primary)' * both_primary}")
+            else:
+                seen[name] = table.origin
+                yield name, (table, self.report.structure(table, TermSpec, table.origin))
+
+    def _enabled(self, env: EnvSpec, table: Table, mode: str, own: dict[str, Any]) -> dict[str, Any]:
+        for name in env.enabled_losses or ():
+            if name in MODE_TERMS:
+                self.report.add(
+                    table.origin_of("enabled_losses"), f'cannot list {name!r}; set training_mode = "{name}"'
+                )
+            elif name not in self._terms and name not in own:
+                self.report.add(table.origin_of("enabled_losses"), f"no term {name!r}; {suggest(name, self._terms)}")
+        return {
+            name: entry
+            for name, entry in self._terms.items()
+            if (env.enabled_losses is None or name in env.enabled_losses)
+            and (mode == "rl" or not _is_primary(entry[0]))
+        }
+
+    def _overrides(self, table: Table, enabled: dict[str, Any], mode: str) -> dict[str, Table]:
+        written, overrides = _table(table, "loss_overrides"), {}
+        for name, override in written.items():
+            origin = written.origin_of(name)
+            if name in MODE_TERMS:
+                self.report.add(origin, f"the {name} term is fixed; write an overlay in its place")
+            elif name not in enabled and name in self._terms:
+                replaced = mode != "rl" and _is_primary(self._terms[name][0])
+                why = f'training_mode = "{mode}" replaces it' if replaced else "enabled_losses leaves it out"
+                self.report.add(
+                    origin, f"overrides a term that is disabled here: {why}; enable it or drop the override"
+                )
+            elif name not in enabled:
+                self.report.add(origin, f"no term {name!r}; {suggest(name, enabled)}")
+            elif isinstance(override, Table):
+                for key in override.keys() & _FIXED_KEYS.keys():
+                    self.report.add(override.origin_of(key), f"cannot be overridden: {_FIXED_KEYS[key]}")
+                overrides[name] = override.without(*_FIXED_KEYS)
+        return overrides
+
+    def _overridden(self, table: Table, written: TermSpec, override: Table) -> Term | None:
+        if not override:
+            return written.resolve()
+        changed = self.report.structure(merge_term(table, override.without("filters")), TermSpec, override.origin)
+        narrowing = self.report.structure(
+            override.get("filters", []), tuple[Filter, ...], override.origin_of("filters")
+        )
+        if changed is None or narrowing is None:
+            return None
+        term = changed.resolve()
+        return attrs.evolve(term, filters=term.filters + narrowing)
+
+
+def _is_primary(table: Table) -> bool:
+    return table.get("type") in ("rl", "custom")
+
+
+def _table(owner: Table, key: str) -> Table:
+    value = owner.get(key)
+    return value if isinstance(value, Table) else Table.at(owner.origin)

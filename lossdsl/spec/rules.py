@@ -1,0 +1,141 @@
+"""Specs whose keys are each valid but which, together, would not train what they say."""
+
+from collections.abc import Iterator
+
+from lossdsl.errors import Problem, suggest
+from lossdsl.filters.spans import Flag, Role
+from lossdsl.hooks import RolloutIs
+from lossdsl.parts import describe, walk
+from lossdsl.rollouts import TRAINABLE_ROLES, Span
+from lossdsl.spec.environments import EnvSpec, ReplayEnv
+from lossdsl.spec.origins import Origin, Table
+from lossdsl.spec.resolution import Provenance, ResolvedEnv
+from lossdsl.spec.spec import Spec
+from lossdsl.terms import Term
+
+
+def broken_rules(spec: Spec, document: Table, envs: list[tuple[EnvSpec, ResolvedEnv]]) -> Iterator[Problem]:
+    training = [(env, resolved) for env, resolved in envs if not env.eval_only]
+    for env, resolved in training:
+        for term in resolved.objective.terms:
+            provenance = resolved.provenance[term.name]
+            yield from _selection(term, provenance)
+            yield from _corrections(term, provenance, stale=spec.sampler.max_staleness > 0 and _is_sampled(env))
+        if resolved.complete:
+            yield from _environment(spec, document, env, resolved)
+    yield from _shared_denominators(training)
+    yield from _declared_names(training)
+    if all(resolved.complete for _, resolved in envs):
+        yield from _scorers(spec, document, training)
+    if spec.steps is not None and spec.epochs is not None:
+        yield document.origin_of("epochs").problem("a run lasts for `steps` or for `epochs`; set one")
+
+
+def _is_sampled(env: EnvSpec) -> bool:
+    return not isinstance(env, ReplayEnv)
+
+
+def _selection(term: Term, provenance: Provenance) -> Iterator[Problem]:
+    named = {name for part in walk(term.filters) if isinstance(part, Role) for name in part.tool_names or ()}
+    kinds = [Span("assistant", [], sampled=True), *(Span(role, []) for role in TRAINABLE_ROLES)]
+    kinds += [Span("tool", [], tool_name=name) for name in sorted(named)]
+    possible = [kind for kind in kinds if all(part.verdict(kind) is not False for part in term.filters)]
+    origin = provenance.of("filters", "roles", "tool_names")
+    unsampled = sorted({kind.role for kind in possible if not kind.sampled})
+    if not possible:
+        yield origin.problem(f"filters are ANDed, and {describe(term.filters)} intersect to nothing; widen or drop one")
+    # Assistant tokens are as a rule sampled, and `prepare` refuses any that are not.
+    may_be_sampled = any(kind.sampled for kind in possible) and set(unsampled) <= {"assistant"}
+    if unsampled and not may_be_sampled and (term.loss.ratio_against or "rollout_logprobs" in term.reads_live):
+        yield provenance.of("loss", "hooks").problem(
+            f"{term.name} has a ratio, but selects {' and '.join(unsampled)} tokens, which were not sampled; "
+            'add the "completion" filter, or use a core with no ratio such as "ce"'
+        )
+
+
+def _corrections(term: Term, provenance: Provenance, *, stale: bool) -> Iterator[Problem]:
+    against = term.loss.ratio_against
+    is_old = against == "old" or (against is None and "old_logprobs" in term.loss.reads)
+    if any(isinstance(hook, RolloutIs) for hook in term.hooks) and not is_old:
+        why = "a ratio against the sampler already makes this correction" if against else "this core has no ratio"
+        yield provenance.of("hooks", "loss").problem(f'rollout_is needs a core with against = "old": {why}')
+    if stale and against == "old" and "rollout_logprobs" not in term.reads_live:
+        yield provenance.of("loss").problem(
+            'against = "old" ignores how stale the rollouts are (sampler.max_staleness is above 0); '
+            'add hooks = ["rollout_is"], or use against = "rollout"'
+        )
+
+
+def _environment(spec: Spec, document: Table, env: EnvSpec, resolved: ResolvedEnv) -> Iterator[Problem]:
+    objective, table = resolved.objective, resolved.table
+    if not objective.terms:
+        yield table.origin_of("enabled_losses").problem("leaves no term to train; enable one, or set eval_only = true")
+    estimator = objective.advantage.estimator
+    if objective.uses_advantage and estimator.group_relative and spec.group_size(env) == 1 and _is_sampled(env):
+        origin = table.origin_of("group_size") if env.group_size else document["batch"].origin_of("group_size")
+        yield origin.problem(
+            f"a group of 1 gives every rollout advantage 0 under {estimator.tag}; raise group_size, "
+            'use estimator = "reward", or leave the primary out with enabled_losses'
+        )
+    for key, applies in {"advantage": objective.uses_advantage, "batch_filters": objective.primary}.items():
+        if key in table and not applies and key not in document.get("env_defaults", ()):
+            yield table.origin_of(key).problem("has no effect, since the primary is off here; remove it")
+
+
+def _shared_denominators(envs: list[tuple[EnvSpec, ResolvedEnv]]) -> Iterator[Problem]:
+    first: dict[str, tuple[str, Term]] = {}
+    for env, resolved in envs:
+        for term in resolved.objective.terms:
+            other_env, other = first.setdefault(term.name, (env.id, term))
+            if other.reduce != term.reduce:
+                yield (
+                    resolved.provenance[term.name]
+                    .of("reduce")
+                    .problem(
+                        f"{term.name!r} shares its denominator with the term of that name in {other_env!r}, which reduces by "
+                        f"{describe(other.reduce)}, not {describe(term.reduce)}; make them agree, or rename one"
+                    )
+                )
+
+
+def _declared_names(envs: list[tuple[EnvSpec, ResolvedEnv]]) -> Iterator[Problem]:
+    """A tool name or flag is refused when every environment that its key reaches rules it out."""
+    reached: dict[tuple[Origin, str, str], list[frozenset[str] | None]] = {}
+    for env, resolved in envs:
+        uses = []
+        if resolved.objective.uses_advantage:
+            origin = resolved.advantage_table.origin_of("penalties")
+            uses += [(origin, "flag", flag) for flag in resolved.objective.advantage.penalties]
+        for term in resolved.objective.terms:
+            provenance = resolved.provenance[term.name]
+            for part in walk(term.filters):
+                if isinstance(part, Role):
+                    uses += [(provenance.of("tool_names", "filters"), "tool", name) for name in part.tool_names or ()]
+                elif isinstance(part, Flag):
+                    uses += [(provenance.of("filters"), "flag", flag) for flag in part.flags]
+        for origin, kind, name in uses:
+            reached.setdefault((origin, kind, name), []).append(
+                env.declared_tools if kind == "tool" else env.declared_flags
+            )
+    for (origin, kind, name), declared in reached.items():
+        if None not in declared and name not in (known := frozenset().union(*filter(None, declared))):
+            cause = f"no environment that this applies to has the {kind} {name!r}; {suggest(name, known)}"
+            yield origin.problem(cause)
+
+
+def _scorers(spec: Spec, document: Table, envs: list[tuple[EnvSpec, ResolvedEnv]]) -> Iterator[Problem]:
+    for key, field in {"reference": "ref_logprobs", "teacher": "teacher_logprobs"}.items():
+        if (scorer := getattr(spec, key)).name is None and scorer.url is None:
+            continue
+        readers = [env for env, resolved in envs if field in resolved.objective.needs]
+        if not readers:
+            yield document.origin_of(key).problem(f"has no effect, since no term reads {field}; remove it")
+        elif scorer.url and (hot := {spec.temperature(env) for env in readers if _is_sampled(env)} - {1.0}):
+            yield (
+                document[key]
+                .origin_of("url")
+                .problem(
+                    f"vLLM never tempers its scores, but sampling is at temperature {min(hot)}; "
+                    "sample at 1, or give a `name` alone to load the model beside the policy"
+                )
+            )

@@ -1,0 +1,236 @@
+"""From TOML values to attrs classes, strictly, with every mistake reported at the place where it was written."""
+
+import contextlib
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import attrs
+import cattrs
+
+from lossdsl.errors import Error, Problem, SpecError, suggest
+from lossdsl.parts import Bound, ImportPath, Location, Part, Refusal, default_of, keys_of
+from lossdsl.spec.origins import Origin, Table, Text
+
+_T = TypeVar("_T")
+_converter = cattrs.Converter()
+
+
+@attrs.define
+class Report:
+    """Collects mistakes, so that the user sees all of them at once."""
+
+    problems: list[Problem] = attrs.Factory(list)
+
+    def add(self, origin: Origin, cause: str) -> None:
+        self.problems.append(origin.problem(cause))
+
+    @contextlib.contextmanager
+    def at(self, origin: Origin) -> Iterator[None]:
+        """Records a mistake raised inside, at `origin` unless it knows its own place."""
+        try:
+            yield
+        except SpecError as error:
+            self.problems += error.problems
+        except (ValueError, Error) as error:
+            self.add(origin, str(error))
+
+    def structure(self, value: Any, kind: type[_T], origin: Origin) -> _T | None:
+        with self.at(getattr(value, "origin", origin)):
+            return _converter.structure(value, kind)
+        return None
+
+    def arguments(self, table: Table, cls: type, *, also: tuple[str, ...] = ()) -> dict[str, Any]:
+        """The valid keys of `table`, structured for `cls`. `also` are keys that the caller has dealt with."""
+        fields, arguments = keys_of(cls), {}
+        for key, value in table.items():
+            with self.at(key.origin if isinstance(key, Text) else table.origin):
+                if key in fields:
+                    arguments[str(key)] = _field(value, fields[key])
+                elif key not in also:
+                    owner = f" for {cls.tag}" if hasattr(cls, "tag") else ""
+                    raise ValueError(f"unknown key{owner}; {suggest(key, [*fields, *also])}")
+        for name, field in fields.items():
+            if field.default is attrs.NOTHING and name not in table:
+                self.add(table.origin, f"needs the key {name!r}: {field.metadata['doc']}")
+        return arguments
+
+    def raise_if_any(self) -> None:
+        if self.problems:
+            # A term that several environments share is checked for each of them.
+            distinct = dict.fromkeys(self.problems)
+            raise SpecError(*sorted(distinct, key=lambda problem: (problem.file, problem.line or 0)))
+
+
+def _field(value: Any, field: "attrs.Attribute[Any]") -> Any:
+    default = default_of(field)
+    if isinstance(default, Part) and isinstance(value, Table) and "type" not in value:
+        value = Table.at(value.origin, {"type": default.tag, **value})
+    result = _converter.structure(value, field.type)  # type: ignore[arg-type]
+    if field.validator:
+        field.validator(None, field, result)
+    return result
+
+
+def _wrong(value: Any, wanted: str) -> ValueError:
+    shown = (
+        str(value).lower() if isinstance(value, bool) else "a table" if isinstance(value, dict) else f"{value!r:.80}"
+    )
+    quoted = isinstance(value, str) and re.fullmatch(r"true|false|[-+]?[\d.][\d._e+-]*", value, re.IGNORECASE)
+    return ValueError(f"must be {wanted}, not {'the string ' * isinstance(value, str)}{shown}{_UNQUOTE * bool(quoted)}")
+
+
+_UNQUOTE = "; write numbers, true and false without quotes, as 0.5 or false"
+
+
+def _bool(value: Any, _: type) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong(value, "true or false")
+    return value
+
+
+def _bound(value: Any, _: object = None) -> float:
+    if type(value) not in (int, float) or value != value or 1e300 < abs(value) < math.inf:
+        raise _wrong(value, "a number")
+    return float(value)
+
+
+def _float(value: Any, _: type) -> float:
+    if math.isinf(number := _bound(value)):
+        raise _wrong(value, "a finite number")
+    return number
+
+
+def _int(value: Any, _: type) -> int:
+    if type(value) not in (int, float) or not abs(value) < 2**63 or value != int(value):
+        raise _wrong(value, "a whole number")
+    return int(value)
+
+
+def _str(value: Any, _: object = None) -> str:
+    if not isinstance(value, str):
+        raise _wrong(value, "a string, in quotes")
+    return str(value)
+
+
+def _path(value: Any, _: object = None) -> Path:
+    if not _str(value) or "\0" in value:
+        raise _wrong(value, "a path")
+    return Path(os.path.normpath(value.origin.source.folder / os.path.expanduser(value)))  # noqa: PTH111
+
+
+def _location(value: Any, _: type) -> str:
+    local = os.path.exists(_path(value)) or value.startswith((".", "/", "~"))  # noqa: PTH110
+    return str(_path(value)) if local else str(value)
+
+
+def _import_path(value: Any, _: object = None) -> str:
+    file, colon, name = _str(value).rpartition(":")
+    if not file.endswith(".py"):
+        return str(value)
+    return f"{os.path.normpath(value.origin.source.folder / os.path.expanduser(file))}{colon}{name}"  # noqa: PTH111
+
+
+def plain(value: Any, _: object = None, *, resolve_files: bool = False) -> Any:
+    """A value without its origins. `resolve_files` first makes each `file.py:function` outside `kwargs` absolute."""
+    if isinstance(value, dict):
+        return {str(k): plain(v, resolve_files=resolve_files and k != "kwargs") for k, v in value.items()}
+    if isinstance(value, list):
+        return [plain(item, resolve_files=resolve_files) for item in value]
+    return (_import_path(value) if resolve_files else str(value)) if isinstance(value, Text) else value
+
+
+def _literal(value: Any, kind: Any) -> Any:
+    choices = typing.get_args(kind)
+    if value not in choices:
+        raise ValueError(f"{value!r:.80} is not allowed; {suggest(value, choices)}")
+    return plain(value)
+
+
+def _tuple(value: Any, kind: Any) -> tuple[Any, ...]:
+    kinds = typing.get_args(kind)
+    if kinds[-1] is Ellipsis:
+        value = value if isinstance(value, list) else [value]
+        kinds = kinds[:1] * len(value)
+    elif not isinstance(value, list) or len(value) != len(kinds):
+        raise _wrong(value, f"a list of {len(kinds)}")
+    report, items = Report(), []
+    for item, item_kind in zip(value, kinds, strict=True):
+        with report.at(item.origin) if isinstance(item, Table | Text) else contextlib.nullcontext():
+            items.append(_converter.structure(item, item_kind))
+    report.raise_if_any()
+    return tuple(items)
+
+
+def _dict(value: Any, kind: Any) -> dict[str, Any]:
+    if not isinstance(value, Table):
+        raise _wrong(value, "a table")
+    report, item_kind = Report(), typing.get_args(kind)[1]
+    items = {
+        str(key): report.structure(item, item_kind, getattr(key, "origin", value.origin)) for key, item in value.items()
+    }
+    report.raise_if_any()
+    return items
+
+
+def _union(value: Any, kind: Any) -> Any:
+    """TOML has no null, and the other alternatives differ in whether they are lists."""
+    kinds = [option for option in typing.get_args(kind) if option is not type(None)]
+    fitting = [option for option in kinds if (typing.get_origin(option) is tuple) == isinstance(value, list)]
+    return _converter.structure(value, (fitting or kinds)[0])
+
+
+def _instance(table: Any, cls: type[_T]) -> _T:
+    if not isinstance(table, Table):
+        raise _wrong(table, "a table")
+    report = Report()
+    arguments = report.arguments(table, cls, also=("type",) if issubclass(cls, Part) else ())
+    report.raise_if_any()
+    try:
+        return cls(**arguments)
+    except (ValueError, Error) as error:
+        key = error.key if isinstance(error, Refusal) else "import_path"
+        raise SpecError(table.origin_of(key).problem(str(error))) from error
+
+
+def part_class(table: Table, axis: type[Part]) -> type[Any]:
+    """The class that a table's `type` selects."""
+    tag = table.get("type", axis.default_tag)
+    if tag is None:
+        raise SpecError(table.origin.problem(f"needs a type; choose from {', '.join(sorted(axis.registry))}"))
+    if not isinstance(tag, str) or tag not in axis.registry:
+        origin = tag.origin if isinstance(tag, Text) else table.origin_of("type")
+        raise SpecError(origin.problem(f"unknown type {tag!r:.80}; {suggest(tag, axis.registry)}"))
+    return axis.registry[tag]
+
+
+def _part(value: Any, axis: type[Part]) -> Any:
+    if isinstance(value, Text):
+        is_function = "custom" in axis.registry and (":" in value or "." in value)
+        value = Table.at(value.origin, {"type": "custom", "import_path": value} if is_function else {"type": value})
+    if not isinstance(value, Table):
+        raise _wrong(value, f'a name such as "{next(iter(axis.registry))}", or a table with a type')
+    return _instance(value, part_class(value, axis))
+
+
+# The last hook that matches a type is the one used.
+_HOOKS: list[tuple[Callable[[Any], bool], Callable[[Any, Any], Any]]] = [
+    (lambda kind: isinstance(kind, type) and attrs.has(kind), _instance),
+    (lambda kind: isinstance(kind, type) and "registry" in vars(kind), _part),
+    (lambda kind: typing.get_origin(kind) in (typing.Union, types.UnionType), _union),
+    (lambda kind: typing.get_origin(kind) is tuple, _tuple),
+    (lambda kind: typing.get_origin(kind) is dict, _dict),
+    (lambda kind: typing.get_origin(kind) is Literal, _literal),
+    (lambda kind: kind is Any, plain),
+    (lambda kind: kind == Bound, _bound),
+]
+for _matches, _hook in _HOOKS:
+    _converter.register_structure_hook_func(_matches, _hook)
+_SCALARS: dict[Any, Callable[[Any, Any], Any]] = {bool: _bool, int: _int, float: _float, str: _str, Path: _path}
+for _kind, _hook in (_SCALARS | {ImportPath: _import_path, Location: _location}).items():
+    _converter.register_structure_hook(_kind, _hook)
