@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 import attrs
@@ -9,6 +10,8 @@ from lossdsl.inputs import Inputs, bounded
 from lossdsl.parts import param
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from lossdsl.cores.base import Losses
 
 
@@ -30,7 +33,7 @@ class Kl(Core):
 
     def __call__(self, inputs: Inputs) -> Losses:
         x = inputs.logprobs - inputs[f"{self.to}_logprobs"]
-        estimates = {
+        estimates: dict[str, Callable[[], Tensor]] = {
             "k1": lambda: x,
             "abs": x.abs,
             "k2": lambda: x.square() / 2,

@@ -73,7 +73,7 @@ class Mismatch(RangeFilter):
     )
     level: Literal["token", "sum", "mean", "every"] = param(
         "token",
-        doc="Judge each token, or a rollout's sampled tokens: by their sum or mean (of u, for `ratio`), or all of them.",
+        doc="Judge each token, or a whole rollout: by the sum or mean (of u, for `ratio`), or by every token.",
     )
 
     @property

@@ -155,7 +155,10 @@ class Formula:
                     self._refuse(node, f"{name} takes {count} argument{'s' * (count > 1)}, not {len(arguments)}")
                 self.per_rollout |= name in ROLLOUT_FUNCTIONS
                 return call(function, *arguments)
-        self._refuse(node, "not allowed; a formula holds numbers, names, arithmetic, comparisons and function calls")
+            case _:
+                self._refuse(
+                    node, "not allowed; a formula holds numbers, names, arithmetic, comparisons and function calls"
+                )
 
     def _refuse(self, node: ast.expr | ast.stmt, cause: str) -> NoReturn:
         self._refuse_at(node.lineno, node.col_offset, cause)

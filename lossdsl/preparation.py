@@ -18,7 +18,7 @@ def prepare_updates(annotation: Annotation, updates: int, seed: int, *, old_is_c
     With `old_is_current`, cores and hooks read the live logprobs, detached, as `old_logprobs`.
     """
     tokens = annotation.tokens
-    for index in np.flatnonzero(annotation.trains):
+    for index in np.flatnonzero(annotation.trains).tolist():
         if (rollout := tokens.rollouts[index]).temperature == 0:
             raise RolloutError(f"rollout {rollout.id!r} was sampled at temperature 0, which gives no distribution")
     dealt = _deal(annotation, updates, seed)
@@ -52,7 +52,7 @@ def prepare_updates(annotation: Annotation, updates: int, seed: int, *, old_is_c
 def _deal(annotation: Annotation, updates: int, seed: int) -> list[Ints]:
     """The rollouts of each update. Groups are sorted before the shuffle, so that their order of arrival has no say."""
     trained = np.flatnonzero(annotation.trains)
-    keys = [annotation.tokens.rollouts[index].group for index in trained]
+    keys = [annotation.tokens.rollouts[index].group for index in trained.tolist()]
     groups = sorted(set(keys))
     random.Random(seed).shuffle(groups)
     update_of = {group: place % updates for place, group in enumerate(groups)}

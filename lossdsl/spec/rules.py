@@ -92,7 +92,7 @@ def _shared_denominators(envs: list[tuple[EnvSpec, ResolvedEnv]]) -> Iterator[Pr
                     resolved.provenance[term.name]
                     .of("reduce")
                     .problem(
-                        f"{term.name!r} shares its denominator with the term of that name in {other_env!r}, which reduces by "
+                        f"{term.name!r} shares its denominator with its namesake in {other_env!r}, which reduces by "
                         f"{describe(other.reduce)}, not {describe(term.reduce)}; make them agree, or rename one"
                     )
                 )
