@@ -1,0 +1,71 @@
+"""What the commands share in printing: tables whose cells are plain text, JSON, and files."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import attrs
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lossdsl.errors import Error, Problem, SpecError
+from lossdsl.files import replacing
+from lossdsl.terminal import printable
+
+_UNWRAPPED = 10_000  # columns, so that a script reads each row on one line
+
+
+def styled(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def print_line(text: str, style: str = "") -> None:
+    _print(styled(text, style))
+
+
+def print_table(rows: Iterable[Sequence[str | Text]], header: Sequence[str] = (), indent: int = 0) -> None:
+    table = Table(box=None, show_header=bool(header), header_style="dim", pad_edge=False)
+    cells = [[styled(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    for title in header or [""] * len(cells[0]):
+        table.add_column(styled(title), overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    _print(table, indent)
+
+
+def _print(content: Text | Table, indent: int = 0) -> None:
+    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    with console.capture() as captured:
+        console.print(content, width=console.width - indent)
+    print("\n".join((" " * indent + line).rstrip() for line in captured.get().splitlines()))
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+@contextlib.contextmanager
+def errors_as_json(enabled: bool) -> Iterator[None]:
+    """Also prints a user's mistakes to standard output, for the script that is reading it."""
+    try:
+        yield
+    except Error as error:
+        if enabled:
+            problems = error.problems if isinstance(error, SpecError) else [Problem(str(error))]
+            print(json.dumps({"errors": [attrs.asdict(problem) for problem in problems]}))
+        raise
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[TextIO]:
+    try:
+        with replacing(path) as file:
+            yield file
+    except (OSError, ValueError) as error:
+        if isinstance(error, Error):
+            raise
+        raise Error(f"cannot write {path}: {getattr(error, 'strerror', 'not a file name')}") from error
