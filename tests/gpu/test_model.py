@@ -1,0 +1,106 @@
+"""The GPU path: FlashAttention over the forest, compiled blocks and bf16 compute."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from lossdsl.spec.settings import LoraSettings, ModelSettings, TrainerSettings
+from lossdsl.train.model import Policy, varlen
+from tests.model.helpers import (
+    attention_errors,
+    compile_spec,
+    make_policy,
+    make_rollouts,
+    policy_gradients,
+    random_feed,
+)
+from tests.model.test_families import FAMILIES, family_model
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.fixture(scope="module")
+def objective(tmp_path_factory):
+    return compile_spec(tmp_path_factory.mktemp("spec"))
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    torch.cuda.set_device(0)
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), world_size=1, rank=0)
+    yield init_device_mesh("cuda", (1,))
+    torch.distributed.destroy_process_group()
+
+
+def gpu_policy(model, mesh, settings=None, **trainer):
+    torch._dynamo.reset()
+    policy = Policy(copy.deepcopy(model), settings or ModelSettings(), TrainerSettings(**trainer))
+    policy.place("cuda:0", mesh)
+    return policy
+
+
+def assert_close_to_cpu(policy, model, objective, tolerance=0.05):
+    batch = objective.prepare(make_rollouts(stretch=30))
+    expected = policy_gradients(make_policy(model, settings=policy.settings), [batch], objective)
+    found = policy_gradients(policy, [batch.take([0, 1]), batch.take([]), batch.take([2, 3, 4, 5])], objective)
+    assert {gradient.dtype for gradient in found.values()} == {torch.float32}
+    local = {name: getattr(found[name], "to_local", found[name].detach)().cpu() for name in expected}
+    error = torch.cat([(local[name] - expected[name]).flatten() for name in expected]).norm()
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    assert error < tolerance * norm
+    assert policy.clip_gradients(1.0).item() == pytest.approx(norm.item(), rel=tolerance)
+
+
+@pytest.mark.parametrize("fork_rate", [0.0, 0.01, 0.2])
+@pytest.mark.parametrize(("flash", "window", "softcap"), [(True, None, None), (True, 3, None), (False, 150, 2.0)])
+def test_attention_matches_dense_attention(fork_rate, flash, window, softcap, monkeypatch):
+    monkeypatch.setattr(varlen, "_KEYS_PER_CALL", 400)
+    feed = random_feed(1, 600, fork_rate)
+    assert attention_errors(feed, "cuda", torch.bfloat16, flash, window, softcap, widths=(64, 64)).max() < 0.02
+
+
+@pytest.mark.parametrize("name", ["window", "soft-caps", "head bias", "latent attention", "convolutions"])
+def test_family_matches_the_cpu(name, mesh, objective):
+    policy = gpu_policy(family_model(name), mesh, compile=False)
+    assert (policy.path.name == "fast") == (FAMILIES[name][2] == "fast"), policy.path
+    assert_close_to_cpu(policy, family_model(name), objective)
+
+
+@pytest.mark.parametrize(
+    ("sharded", "lora", "trainer"),
+    [
+        (False, None, {}),
+        (True, None, {"activation_checkpointing": True}),
+        (True, None, {"cpu_offload": True, "compile": False}),
+        (True, LoraSettings(), {}),
+    ],
+)
+def test_placement_matches_the_cpu(sharded, lora, trainer, mesh, objective, tmp_path):
+    model = family_model("tied")
+    policy = gpu_policy(model, mesh if sharded else None, ModelSettings(lora=lora), **trainer)
+    assert policy.path.name == "fast", policy.path
+    assert_close_to_cpu(policy, model, objective)
+    assert {tensor.dtype for tensor in policy.gather_weights().tensors.values()} == {torch.bfloat16}
+    policy.export(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_compiled_experts_match_the_cpu(mesh, objective):
+    model = family_model("experts, router noise")
+    # In bf16 a few tokens go to another expert.
+    assert_close_to_cpu(gpu_policy(model, mesh), model, objective, tolerance=0.25)
+
+
+def test_new_shapes_neither_recompile_nor_wait_for_the_device(mesh, objective):
+    policy = gpu_policy(family_model("tied"), mesh)
+    batches = [objective.prepare(make_rollouts(groups, stretch=30, seed=groups)) for groups in (1, 2, 3, 4)]
+    policy_gradients(policy, batches[:2], objective)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            policy_gradients(policy, batches[2:], objective)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert policy.clip_gradients(1.0) > 0

@@ -1,0 +1,102 @@
+"""Runs a transformers model up to its head, on a forest or on each path alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lossdsl.batch import to_device
+from lossdsl.tokens import Ints
+from lossdsl.train.model.attention import packed
+from lossdsl.train.model.forest import build_forest, root_to_leaf_paths
+
+
+@attrs.frozen(eq=False)
+class Feed:
+    """What the model reads of a batch. `needed` are the tokens after which a state is wanted."""
+
+    ids: Ints
+    parents: Ints
+    positions: Ints
+    needed: Ints
+
+
+# Stands in for no work, so that every rank runs the same collectives. Two rows, as compile specialises on one.
+FILLER = Feed(ids=np.array([0, 0]), parents=np.array([-1, 0]), positions=np.arange(2), needed=np.arange(2))
+
+
+@attrs.frozen(eq=False)
+class States:
+    values: Tensor  # per row: the head's input, or the logits if the model applies its own head
+    rows: Ints  # per token: the row with the state after it
+    balancing_loss: Tensor | None = None
+
+
+@attrs.frozen
+class Body:
+    model: PreTrainedModel
+    device: torch.device
+    with_head: bool = False
+    with_balancing_loss: bool = False
+
+    def on_forest(self, feed: Feed, flash: bool = False) -> States:
+        if not len(feed.needed):
+            return attrs.evolve(self.on_forest(FILLER, flash), rows=np.zeros_like(feed.ids))
+        forest = build_forest(feed.ids, feed.parents, feed.needed)
+        positions = feed.positions[forest.sources]
+        with packed(forest, positions, self.device, flash):
+            values, balancing_loss = self._run(
+                feed.ids[forest.sources],
+                position_ids=to_device(positions, self.device)[None],
+                # Without a padding mask, transformers searches the positions for packed sequences, on the host.
+                attention_mask=torch.ones(1, len(forest), dtype=torch.bool, device=self.device),
+            )
+        return States(values, forest.rows, balancing_loss)
+
+    def on_paths(self, feed: Feed, group: torch.distributed.ProcessGroup | None = None) -> States:
+        """Each rank of `group` makes as many forward passes as the busiest, because each pass gathers weights."""
+        paths = root_to_leaf_paths(feed.parents, feed.needed)
+        passes = torch.tensor(max(len(paths), 1), device=self.device)
+        if group is not None:
+            torch.distributed.all_reduce(passes, torch.distributed.ReduceOp.MAX, group)
+        inputs = [feed.ids[path] for path in paths] + [FILLER.ids] * (int(passes) - len(paths))
+        values, losses = zip(*map(self._run, inputs), strict=True)
+        rows, count = np.zeros_like(feed.ids), 0
+        for path in paths:
+            rows[path] = np.arange(count, count + len(path))
+            count += len(path)
+        if not self.with_balancing_loss:
+            return States(torch.cat(values), rows)
+        shares = [len(path) / count for path in paths] + [0.0] * (len(inputs) - len(paths))
+        return States(torch.cat(values), rows, torch.stack(losses) @ losses[0].new_tensor(shares))
+
+    def _run(self, token_ids: Ints, **inputs: Any) -> tuple[Tensor, Tensor | None]:
+        inputs |= {"input_ids": to_device(token_ids, self.device)[None], "use_cache": False, "return_dict": True}
+        if self.with_balancing_loss:
+            inputs["output_router_logits"] = True
+        if self.with_head:
+            output = self.model(**inputs)
+            values = output.logits
+        else:
+            with _intercepted(self.model.get_output_embeddings()) as head_inputs:
+                output = self.model(**inputs)
+            (values,) = head_inputs
+        return values.squeeze(0), output.get("aux_loss") if self.with_balancing_loss else None
+
+
+@contextmanager
+def _intercepted(head: nn.Module) -> Iterator[list[Tensor]]:
+    """Takes the head's input and gives it no rows, so that all the model does before the head still happens."""
+    taken: list[Tensor] = []
+
+    def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        taken.append(arguments[0])
+        return arguments[0][:, :0]
+
+    with head.register_forward_pre_hook(take):
+        yield taken

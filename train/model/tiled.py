@@ -1,0 +1,151 @@
+"""Forest attention without copies, as tiles: a stretch of keys against the rows that can see it.
+
+In depth-first order those rows follow the keys directly, so a segment and all its descendants make one causal call.
+Tiles are merged by their log-sum-exp, and given the merged result each tile's backward pass is exact by itself.
+Tensors are (rows, heads, width).
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lossdsl.tokens import Ints
+from lossdsl.train.model.forest import Forest
+
+_KEYS_PER_TILE = 128  # short, because the CPU kernel skips little of a causal tile's upper triangle
+_ROWS_PER_TILE = 8192  # bounds the memory of masks and scores
+_SHORT_SEGMENT = 24  # below this, neighbours share a masked tile: a call costs more than the wasted scores
+_MASKED = -1e30  # finite, so that a row which sees none of a tile's keys gets weight 0 rather than NaN
+
+
+def plan_tiles(forest: Forest, positions: Ints, window: int | None) -> tuple[Ints, Ints]:
+    """The tiles, as (first key, key stop, first row, row stop, masked), and each row's subtree stop."""
+    subtree_stops = np.repeat(forest.subtree_stops, forest.stops - forest.starts)
+    tiles = []
+    for key_start, key_stop, branches in _key_stretches(forest):
+        reach, masked = int(subtree_stops[key_start:key_stop].max()), branches
+        if window is not None:
+            distances = positions[key_start:reach] - positions[key_start:key_stop].max()
+            reach = key_start + int(np.flatnonzero(distances < window)[-1]) + 1
+            masked |= positions[key_start:reach].max() - positions[key_start:key_stop].min() >= window
+        for start in range(key_start, reach, _ROWS_PER_TILE):
+            tiles.append((key_start, key_stop, start, min(start + _ROWS_PER_TILE, reach), masked))
+    return np.array(tiles, dtype=np.int64).ravel(), subtree_stops
+
+
+def _key_stretches(forest: Forest) -> list[tuple[int, int, bool]]:
+    """Covers the rows with stretches, and says of each whether it spans several segments."""
+    stretches: list[tuple[int, int, bool]] = []
+    after_short = False
+    for start, stop in zip(forest.starts.tolist(), forest.stops.tolist(), strict=True):
+        short = stop - start < _SHORT_SEGMENT
+        if short and after_short and stop - stretches[-1][0] <= _KEYS_PER_TILE // 2:
+            stretches[-1] = (stretches[-1][0], stop, True)
+        else:
+            pieces = -((start - stop) // _KEYS_PER_TILE)
+            cuts = [start + (stop - start) * piece // pieces for piece in range(pieces + 1)]
+            stretches += [(cuts[piece], cuts[piece + 1], False) for piece in range(pieces)]
+        after_short = short
+    return stretches
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, plan: list[Tensor], window: int, scale: float, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp as (rows, heads). A `window` or `softcap` of 0 is off."""
+    output = torch.zeros(query.shape, dtype=_accumulator(query), device=query.device)
+    total = torch.full(query.shape[:2], -torch.inf, dtype=output.dtype, device=query.device)
+    fused = _has_fused_kernel(query, softcap)
+    for rows, keys, mask in _tiles(plan, window, output.dtype, always_mask=not fused):
+        inputs = _heads_first(query[rows], key[keys], value[keys])
+        if fused:
+            causal = mask is None and rows.start == keys.start
+            part, weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *inputs, 0.0, causal, attn_mask=mask, scale=scale
+            )
+        else:
+            part, weight = _matmul_attention(inputs, mask, scale, softcap)
+        part, weight = part[0].transpose(0, 1), weight[0].transpose(0, 1)
+        merged = torch.logaddexp(total[rows], weight)
+        output[rows].lerp_(part, (weight - merged).exp_().unsqueeze(-1))
+        total[rows] = merged
+    return output.to(query.dtype), total
+
+
+def backward(
+    grad: Tensor, saved: list[Tensor], plan: list[Tensor], window: int, scale: float, softcap: float
+) -> list[Tensor]:
+    """Gradients of the query, key and value. `saved` is those three and what `forward` returned."""
+    query, key, value, output, total = saved
+    sums = [torch.zeros(tensor.shape, dtype=total.dtype, device=tensor.device) for tensor in (query, key, value)]
+    fused = _has_fused_kernel(query, softcap)
+    for rows, keys, mask in _tiles(plan, window, total.dtype, always_mask=not fused):
+        inputs = _heads_first(grad[rows], query[rows], key[keys], value[keys], output[rows], total[rows])
+        if fused:
+            causal = mask is None and rows.start == keys.start
+            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *inputs, 0.0, causal, attn_mask=mask, scale=scale
+            )
+        else:
+            parts = _matmul_attention_backward(inputs, mask, scale, softcap)
+        for summed, where, part in zip(sums, (rows, keys, keys), parts, strict=True):
+            summed[where].add_(part[0].transpose(0, 1))
+    return [summed.to(query.dtype) for summed in sums]
+
+
+def _tiles(
+    plan: list[Tensor], window: int, dtype: torch.dtype, always_mask: bool
+) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    tiles, subtree_stops, positions = plan
+    for key_start, key_stop, start, stop, masked in tiles.view(-1, 5).tolist():
+        rows, keys, mask = slice(start, stop), slice(key_start, key_stop), None
+        if masked or always_mask:
+            row = torch.arange(start, stop, device=positions.device)[:, None]
+            hidden = (row < torch.arange(key_start, key_stop, device=positions.device)) | (row >= subtree_stops[keys])
+            if window:
+                hidden |= positions[rows, None] - window >= positions[keys]
+            mask = hidden.to(dtype).mul_(_MASKED)
+        yield rows, keys, mask
+
+
+def _accumulator(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _has_fused_kernel(query: Tensor, softcap: float) -> bool:
+    return query.device.type == "cpu" and query.dtype == _accumulator(query) and not softcap
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(0, 1).unsqueeze(0) for tensor in tensors]
+
+
+def _by_key_head(tensors: list[Tensor], key_heads: int) -> list[Tensor]:
+    """As (key heads, heads that share each, rows, ...), so that grouped keys broadcast."""
+    return [tensor[0].unflatten(0, (key_heads, -1)).to(_accumulator(tensor)) for tensor in tensors]
+
+
+def _scores(query: Tensor, key: Tensor, scale: float, softcap: float) -> Tensor:
+    scores = (query @ key.mT).mul_(scale)
+    return scores.div_(softcap).tanh_().mul_(softcap) if softcap else scores
+
+
+def _matmul_attention(inputs: list[Tensor], mask: Tensor | None, scale: float, softcap: float) -> list[Tensor]:
+    assert mask is not None
+    query, key, value = _by_key_head(inputs, inputs[1].shape[1])
+    scores = _scores(query, key, scale, softcap).add_(mask)
+    return [part.flatten(0, 1)[None] for part in (scores.softmax(-1) @ value, scores.logsumexp(-1))]
+
+
+def _matmul_attention_backward(inputs: list[Tensor], mask: Tensor | None, scale: float, softcap: float) -> list[Tensor]:
+    assert mask is not None
+    grad, query, key, value, output, total = _by_key_head(inputs, inputs[2].shape[1])
+    scores = _scores(query, key, scale, softcap)
+    probabilities = (scores + mask).sub_(total.unsqueeze(-1)).exp_()
+    grad_scores = (grad @ value.mT).sub_((grad * output).sum(-1, keepdim=True)).mul_(probabilities).mul_(scale)
+    if softcap:
+        grad_scores *= 1 - (scores / softcap).square()
+    parts = (grad_scores @ key).flatten(0, 1), (grad_scores.mT @ query).sum(1), (probabilities.mT @ grad).sum(1)
+    return [part[None] for part in parts]
