@@ -161,6 +161,11 @@ class CustomReward(Reward):
     def label(self) -> str:
         return self.name or split_import_path(self.import_path)[1]
 
+    @property
+    def asks_for_ground_truth(self) -> bool:
+        parameter = named_parameters(load_function(self.import_path))[0].get("ground_truth")
+        return parameter is not None and parameter.default is parameter.empty and "ground_truth" not in self.kwargs
+
     def check_signature(self, columns: set[str] | None) -> None:
         """`columns` are the data set's, which a TRL function may ask for; None if they are not known yet."""
         function = load_function(self.import_path)

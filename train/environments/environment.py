@@ -142,7 +142,7 @@ class Environment:
         written: Any = prompt.row.get(self._task.prompt_column)
         last = episode.turns[-1]
         return Attempt(
-            row=prompt.row,
+            row=episode.row,
             ground_truth=prompt.ground_truth,
             prompt=written or [{"role": message.role, "content": message.content} for message in episode.opening],
             completion=episode.completion,

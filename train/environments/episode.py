@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import hashlib
 import pickle
 import random
@@ -47,14 +48,14 @@ class Episode:
     """One rollout in progress. Await one of its methods at a time.
 
     Attributes:
-        row: The data set's row, shared by the whole group, so not to be changed.
+        row: This rollout's copy of the data set's row.
         rng: Seeded by the prompt, so that every rollout of a group draws the same task.
         turns: What the policy has written so far.
         info: Saved with the rollout; it must be JSON.
     """
 
     def __init__(self, rules: Rules, prompt: Prompt, task_seed: int, sampler: "Sampler", request: "Request") -> None:
-        self.row = prompt.row
+        self.row = copy.deepcopy(prompt.row)
         self.rng = random.Random(task_seed)
         self.turns: list[Turn] = []
         self.info: dict[str, Any] = {}
@@ -160,7 +161,7 @@ class Episode:
         tools = self._rules.tools
         if call.fault:
             return ToolReply(f"Error: {call.fault}", valid=False)
-        if call.name not in tools:
+        if call.name is None or call.name not in tools:
             return ToolReply(f"Error: there is no tool {call.name!r:.80}; {suggest(call.name, tools)}", valid=False)
         tool = tools[call.name]
         return await tool.call(call.arguments, self.row if tool.reads_row else None, self.pickled_state)

@@ -43,7 +43,7 @@ def generate_prompts(spec: ReasoningGymEnv, seed: int) -> list[Prompt]:
 class GymReward(Reward):
     """The generator's own scorer, on what is in the last answer tags, or else on the whole answer."""
 
-    spec: ReasoningGymEnv
+    spec: ReasoningGymEnv = attrs.field(kw_only=True)
 
     def load(self) -> Callable[[Attempt], Any]:
         return functools.partial(_score, create_generator(self.spec))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 
 from lossdsl.errors import CustomPartError, DataError
@@ -30,6 +31,7 @@ from lossdsl.train.rendering import Renderer
 
 _REPLY_TOKENS = 1024
 _DEFAULT_SIZE = 10_000
+_ROWS_CHECKED = 1000
 
 
 def check_environment(spec: SampledEnv) -> None:
@@ -58,7 +60,7 @@ def _task(spec: SampledEnv, seed: int) -> Task:
         case CalculatorEnv():
             return games.calculator_problems(spec, seed)
         case ReasoningGymEnv():
-            prompts, rewards = gym.generate_prompts(spec, seed), [gym.GymReward(spec, name=spec.task)]
+            prompts, rewards = gym.generate_prompts(spec, seed), [gym.GymReward(spec=spec, name=spec.task)]
             workers = Workers(_reward_jobs(rewards), spec.workers, spec.timeout)
             return Task(prompts.__getitem__, spec.size, use_tools, rewards=rewards, workers=workers)
         case RowsEnv():
@@ -123,7 +125,7 @@ def _first_columns(spec: RowsEnv) -> set[str] | None:
     if not rows.is_file(spec):
         _require_extra("datasets", "datasets", f"path: {spec.path} is not a file, and a Hugging Face data set ")
         return None
-    return set(next(rows.read_prompts(spec)).row)
+    return {column for prompt in itertools.islice(rows.read_prompts(spec), _ROWS_CHECKED) for column in prompt.row}
 
 
 def _check_functions(spec: RowsEnv, columns: set[str] | None) -> None:
@@ -133,6 +135,8 @@ def _check_functions(spec: RowsEnv, columns: set[str] | None) -> None:
                 _require_extra(*reward.extra, f"{reward.tag} ")
             if isinstance(reward, CustomReward):
                 reward.check_signature(columns)
+            if isinstance(reward, CustomReward) and reward.asks_for_ground_truth and columns is not None:
+                rows.require_answer_column(spec, columns)
     for path, name in zip(spec.tools, spec.function_tools, strict=True):
         with _at("tools"):
             load_tool(path, name)

@@ -40,6 +40,12 @@ def read_prompts(spec: RowsEnv) -> Iterator[Prompt]:
         raise DataError(f"path: {spec.path} has no rows")
 
 
+def require_answer_column(spec: RowsEnv, columns: set[str]) -> None:
+    """Without one a reward would compare every answer with None, and score 0."""
+    if spec.answer_column is None and columns.isdisjoint(name.partition(".")[0] for name in _ANSWER_COLUMNS):
+        raise DataError(f"no column holds the ground_truth that it asks for; set answer_column: {suggest('', columns)}")
+
+
 def _file_rows(spec: RowsEnv) -> Rows:
     path = Path(str(spec.path))
     if not path.is_file():

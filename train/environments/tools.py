@@ -65,25 +65,6 @@ class TypedFunction:
 
     def __call__(self, arguments: dict[str, Any], row: dict[str, Any] | None, pickled_state: bytes | None) -> Any:
         """A `ToolReply`, to be awaited if the function is async."""
-        steps = self._steps(arguments, row, pickled_state)
-        if inspect.iscoroutinefunction(self._function):
-            return self._call_async(*steps)
-        call, reply = steps
-        try:
-            result = call()
-        except InvalidToolCall as error:
-            result = error
-        return self._call_async(lambda: result, reply) if inspect.isawaitable(result) else reply(result)
-
-    async def _call_async(self, call: Callable[[], Any], reply: Callable[[Any], ToolReply]) -> ToolReply:
-        try:
-            return reply(await call())
-        except InvalidToolCall as error:
-            return reply(error)
-
-    def _steps(
-        self, arguments: dict[str, Any], row: dict[str, Any] | None, pickled_state: bytes | None
-    ) -> tuple[Callable[[], Any], Callable[[Any], ToolReply]]:
         keeps_state = "rollout_state" in self.parameters
         state = pickle.loads(pickled_state) if pickled_state and keeps_state else {}
         supplied = {key: value for key, value in zip(_SUPPLIED, (row, state), strict=True) if key in self.parameters}
@@ -91,9 +72,19 @@ class TypedFunction:
         def reply(result: Any) -> ToolReply:
             valid = not isinstance(result, InvalidToolCall)
             text = _as_text(result) if valid else f"Error: {result}"
-            return ToolReply(text, valid, pickle.dumps(state) if keeps_state else pickled_state)
+            return ToolReply(text, valid, pickle.dumps(state) if keeps_state else None)
 
-        return lambda: self._function(**self._validated(arguments), **supplied), reply
+        async def awaited(result: Any) -> ToolReply:
+            try:
+                return reply(await result)
+            except InvalidToolCall as error:
+                return reply(error)
+
+        try:
+            result = self._function(**self._validated(arguments), **supplied)
+        except InvalidToolCall as error:
+            result = error
+        return awaited(result) if inspect.isawaitable(result) else reply(result)
 
     def _validated(self, arguments: dict[str, Any]) -> dict[str, Any]:
         import pydantic

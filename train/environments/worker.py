@@ -82,7 +82,8 @@ async def _serve_together(connection: socket.socket, functions: dict[str, Callab
         blocked_before = blocked
         try:
             async with asyncio.timeout(timeout) as deadline:
-                reply = _reply(number, "done", await functions[name](*arguments))
+                result = functions[name](*arguments)
+                reply = _reply(number, "done", await result if inspect.isawaitable(result) else result)
         except BaseException as error:
             reply = _reply(number, "failed", describe(error))
         if deadline.expired():

@@ -34,7 +34,7 @@ class _Worker:
         self._setup = {name: job.load for name, job in jobs.items()}, shared, timeout
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[tuple[str, Any]]] = {}
-        self._loaded = asyncio.get_running_loop().create_future()
+        self._loaded: asyncio.Future[tuple[str, Any]] = asyncio.get_running_loop().create_future()
         self._waiting[0] = self._loaded
         self._stopping = asyncio.Event()
         self.life = asyncio.create_task(self._live())
@@ -57,7 +57,8 @@ class _Worker:
             return "died", None
         number = next(self._numbers)
         self._writer.write(worker.frame((number, name, arguments)))
-        reply = self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = asyncio.get_running_loop().create_future()
+        reply = self._waiting[number]
         # Counted in short waits, so that a busy event loop here does not use up the time, or hide a reply that came.
         steps = max(10, round(timeout))
         for _ in range(steps):

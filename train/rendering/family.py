@@ -36,14 +36,14 @@ class FamilyFormat(ChatFormat):
             rendered = self._renderer.render(self._chat(messages), tools=self.tools or None, add_generation_prompt=True)
         except (ValueError, TypeError) as error:
             raise DataError(f"the chat template refuses the conversation: {error}") from error
-        return _pieces(rendered, 0)
+        return self._pieces(rendered, 0)
 
     def _extend(
         self, prompt_end: list[int], sampled: list[int], new: Sequence[Message], *, system: bool, thinking: bool
     ) -> list[Piece] | None:
         rendered = self._renderer.bridge_to_next_turn(prompt_end, sampled, self._chat(new), tools=self.tools or None)
         kept = prompt_end + sampled
-        return _pieces(rendered, len(kept)) if rendered and rendered.token_ids[: len(kept)] == kept else None
+        return self._pieces(rendered, len(kept)) if rendered and rendered.token_ids[: len(kept)] == kept else None
 
     def _parse(self, prompt_end: list[int], sampled: list[int], text: str) -> tuple[Message, tuple[ToolCall, ...]]:
         parsed = self._renderer.parse_response(sampled, tools=self.tools or None, prompt_ids=prompt_end)
@@ -61,14 +61,17 @@ class FamilyFormat(ChatFormat):
     def _chat(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         chat = []
         for message in messages:
+            content, reasoning = (
+                self.codec.shield(text, message.role) if self._shields else text
+                for text in (message.content, message.reasoning or "")
+            )
             calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in message.tool_calls]
-            extras = {"name": message.tool_name, "reasoning_content": message.reasoning, "tool_calls": calls}
-            content = self.codec.shield(message.content, message.role) if self._shields else message.content
+            extras = {"name": message.tool_name, "reasoning_content": reasoning, "tool_calls": calls}
             chat.append({"role": message.role, "content": content} | {k: v for k, v in extras.items() if v})
         return chat
 
-
-def _pieces(rendered: Any, start: int) -> list[Piece]:
-    tokens = zip(rendered.message_indices[start:], rendered.is_content[start:], strict=True)
-    owners = [index if is_content and index >= 0 else None for index, is_content in tokens]
-    return group_pieces(rendered.token_ids[start:], owners)
+    def _pieces(self, rendered: Any, start: int) -> list[Piece]:
+        token_ids, markup = rendered.token_ids[start:], self.codec.control_ids
+        tokens = zip(token_ids, rendered.message_indices[start:], rendered.is_content[start:], strict=True)
+        owners = [index if content and index >= 0 and token not in markup else None for token, index, content in tokens]
+        return group_pieces(token_ids, owners)

@@ -26,16 +26,16 @@ class GenericFormat(ChatFormat):
         super().__init__(codec, tools)
         if not codec.tokenizer.chat_template:
             raise DataError("the model has no chat template; save one as chat_template.jinja in its folder")
+        for key in options:
+            if key not in str(codec.tokenizer.chat_template):
+                raise DataError(f"template_kwargs: the chat template never reads {key!r}; check its spelling")
         self._options = dict(options)
         self._marks = re.compile(rf"{codec.marker[::-1]}(\d+)([SE])")
         self._instructions = ""
         if tools and not self._teaches_tool_calls():
             self._instructions = _HOW_TO_CALL.format("\n".join(_json(tool["function"]) for tool in tools))
         self._takes_system = self._shows([_SYSTEM, _QUESTION])
-        answer = codec.marker
-        closing = self._apply([_QUESTION, Message("assistant", answer), _QUESTION], mark_from=3).partition(answer)[2]
-        turn_end = [token for token in codec.encode(closing)[0] if token in codec.control_ids][:1]
-        self.stop_token_ids = tuple(dict.fromkeys([*turn_end, *eos_ids]))
+        self.stop_token_ids = self._stop_tokens(eos_ids)
 
     def _render(self, messages: Sequence[Message]) -> list[Piece]:
         return self._tokenize(self._apply(messages, mark_from=0), messages)
@@ -57,13 +57,21 @@ class GenericFormat(ChatFormat):
         first, *rest = self._tokenize(following[len(prompt + written) :], new)
         if first.message is None and sampled[-1] in self.stop_token_ids and sampled[-1] in first.token_ids:
             end = first.token_ids.index(sampled[-1])
-            if not self.codec.decode(first.token_ids[:end]).strip():
+            if not self.codec.plain_text(first.token_ids[:end]).strip():
                 first = Piece(first.token_ids[end + 1 :])  # the policy closed its own turn
         return [first, *rest]
 
     def _parse(self, prompt_end: list[int], sampled: list[int], text: str) -> tuple[Message, tuple[ToolCall, ...]]:
         attempts = _CALL.findall(split_thinking(text)[1])
         return Message("assistant", text), tuple(_read_call(body, bool(closed)) for body, closed in attempts)
+
+    def _stop_tokens(self, eos_ids: Sequence[int]) -> tuple[int, ...]:
+        """The model's own, and the token that the template ends a turn with if they miss it, as a base model's do."""
+        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": self.codec.marker}
+        texts = self._template([question, answer], next_turn=False), self._template([question, answer, question])
+        last, followed = (self.codec.encode(text.partition(self.codec.marker)[2])[0] for text in texts)
+        ends = [token for token in last + followed if token in self.codec.control_ids]
+        return tuple(dict.fromkeys([*eos_ids, *(ends[:1] if set(last).isdisjoint(eos_ids) else ())]))
 
     def _teaches_tool_calls(self) -> bool:
         try:
@@ -95,12 +103,12 @@ class GenericFormat(ChatFormat):
             chat[0]["content"] = f"{self._instructions}\n\n{chat[0]['content']}"
         return self._template(chat)
 
-    def _template(self, chat: list[dict[str, str]]) -> str:
+    def _template(self, chat: list[dict[str, str]], *, next_turn: bool = True) -> str:
         tools = self.tools if self.tools and not self._instructions else None
         try:
             return str(
                 self.codec.tokenizer.apply_chat_template(
-                    chat, tools=tools, add_generation_prompt=True, tokenize=False, **self._options
+                    chat, tools=tools, add_generation_prompt=next_turn, tokenize=False, **self._options
                 )
             )
         except Exception as error:
