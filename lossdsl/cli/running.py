@@ -1,0 +1,155 @@
+"""The commands that load a model. Each checks its input before it imports torch."""
+
+import json as jsonlib
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import lossdsl
+from lossdsl.terminal import printable
+
+_Flag = Annotated[bool, Parameter(negative="")]
+
+
+def train(spec: str, /, *overrides: str, accept_changes: _Flag = False) -> None:
+    """Train, or resume when run_dir holds a checkpoint.
+
+    Parameters
+    ----------
+    spec
+        A TOML file or a recipe's name.
+    overrides
+        Changes to the spec, as key.path=value.
+    accept_changes
+        Go on with the run in run_dir although its objective, model or seed differs.
+    """
+    loaded = lossdsl.load(spec, overrides)
+    _without_loading_bars()
+    lossdsl.train.fit(loaded, accept_changes=accept_changes)
+
+
+def evaluate(spec: str, /, *overrides: str, out: Path | None = None, json: _Flag = False) -> None:
+    """Evaluate model.name with the spec's eval settings: mean reward and pass@k for each environment.
+
+    Parameters
+    ----------
+    spec
+        A TOML file or a recipe's name.
+    overrides
+        Changes to the spec, such as model.name=runs/mine/model.
+    out
+        Also write the rollouts to this file.
+    json
+        Print every metric as JSON.
+    """
+    loaded = _load(spec, overrides, out)
+    from lossdsl.train.collection.evaluation import evaluation_metrics
+    from lossdsl.train.run import offline
+
+    rollouts = offline.evaluate(loaded)
+    results = evaluation_metrics(rollouts, loaded.eval)
+    if json:
+        print(jsonlib.dumps(results))
+    else:
+        columns = ["rollouts", "errors", "reward", *(key for key in next(iter(results.values())) if "pass@" in key)]
+        _print_table({env: {key: own[key] for key in [*columns, "truncated"]} for env, own in results.items()})
+    _finish(rollouts, out)
+
+
+def rollout(
+    spec: str,
+    /,
+    *overrides: str,
+    groups: Annotated[int, Parameter(validator=validators.Number(gt=0))] = 4,
+    out: Path | None = None,
+) -> None:
+    """Sample a few groups without training, and show reward spread, errors and truncation.
+
+    Parameters
+    ----------
+    spec
+        A TOML file or a recipe's name.
+    overrides
+        Changes to the spec, as key.path=value.
+    groups
+        Groups for each environment.
+    out
+        Also write the rollouts to this file, for explain, diff or replay.
+    """
+    loaded = _load(spec, overrides, out)
+    from lossdsl.train.collection.statistics import by_env, by_group, mean, summarise
+    from lossdsl.train.run import offline
+
+    rollouts = offline.sample_groups(loaded, groups)
+    rows = {}
+    for env, own in by_env(rollouts).items():
+        summary = summarise(own)
+        rewards = [[r.metric("reward") for r in group] for group in by_group(r for r in own if r.scored)]
+        rows[env] = {
+            **{key: summary[key] for key in ("rollouts", "errors", "reward")},
+            "min": min(map(min, rewards), default=None),
+            "max": max(map(max, rewards), default=None),
+            "std in group": mean(statistics.stdev(group) for group in rewards if len(group) > 1),
+            "flat groups": mean(min(group) == max(group) for group in rewards),
+            "truncated": summary["truncated"],
+        }
+    _print_table(rows)
+    _finish(rollouts, out)
+
+
+def export(checkpoint: Path, folder: Path, /, *, trust_remote_code: _Flag = False) -> None:
+    """Write a checkpoint as a Hugging Face model folder, with any adapters merged.
+
+    Parameters
+    ----------
+    checkpoint
+        A checkpoint, or a run's folder for its latest.
+    folder
+        A new folder for the model.
+    trust_remote_code
+        Let transformers run code that ships with the model.
+    """
+    _without_loading_bars()
+    from lossdsl.train.run import offline
+
+    step = offline.export(checkpoint, folder, trust_remote_code=trust_remote_code)
+    print(printable(f"Wrote the model of step {step} to {folder}."))
+
+
+def _load(spec: str, overrides: tuple[str, ...], out: Path | None) -> lossdsl.Spec:
+    loaded = lossdsl.load(spec, overrides)
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise lossdsl.Error(f"--out {out}: name a file in a folder that exists")
+    _without_loading_bars()
+    return loaded
+
+
+def _without_loading_bars() -> None:
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+
+
+def _print_table(rows: dict[str, dict[str, float | None]]) -> None:
+    table = Table("environment", box=None, header_style="bold")
+    for column in next(iter(rows.values())):
+        table.add_column(column, justify="right")
+    for env, row in rows.items():
+        cells = [
+            "-" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}" for value in row.values()
+        ]
+        table.add_row(Text(printable(env)), *cells)
+    Console().print(table)
+
+
+def _finish(rollouts: list[lossdsl.Rollout], out: Path | None) -> None:
+    errors = dict.fromkeys(f"{rollout.env}: {rollout.error}" for rollout in rollouts if rollout.error is not None)
+    for error in list(errors)[:5]:
+        Console(stderr=True, soft_wrap=True).print(Text(printable(f"error in {error[:500]}"), "red"))
+    if out:
+        lossdsl.write_rollouts(out, rollouts)

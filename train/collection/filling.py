@@ -1,0 +1,146 @@
+"""Dynamic sampling: more groups, round after round, until enough of them train the primary."""
+
+import asyncio
+import collections
+import logging
+import math
+import statistics
+
+import attrs
+import numpy as np
+
+from lossdsl.advantages import Advantage
+from lossdsl.annotation import Annotation
+from lossdsl.errors import RunError
+from lossdsl.objective import Objective
+from lossdsl.parts import Part
+from lossdsl.rollouts import SCORE_FIELDS, Rollout
+from lossdsl.terminal import printable
+from lossdsl.terms import EnvObjective
+from lossdsl.tokens import Tokens
+from lossdsl.train.collection.prompts import Draw, PromptStream
+from lossdsl.train.collection.sources import Sources, together
+from lossdsl.weights import AdvantageWeight
+
+_log = logging.getLogger("lossdsl")
+_Group = list[Rollout]
+# Failure is sustained once it has lasted this many rounds and rollouts.
+_FAILING_ROUNDS, _FAILING_ROLLOUTS = 3, 16
+
+
+@attrs.define
+class Collected:
+    """One step's rollouts."""
+
+    rollouts: list[Rollout] = attrs.Factory(list)  # the batch
+    sampled: list[Rollout] = attrs.Factory(list)  # the same, and those that were left out whole
+    draws: list[Draw] = attrs.Factory(list)
+    solved: list[Draw] = attrs.Factory(list)  # to be retired
+    rounds: int = 0
+
+
+class Filler:
+    def __init__(self, objective: Objective, sources: Sources, stream: PromptStream) -> None:
+        self._objective, self._sources, self._stream = objective, sources, stream
+        self._settings = objective.spec.batch
+        self._failing: dict[str, list[int]] = collections.defaultdict(list)  # the sizes of the bad rounds in a row
+
+    def first_draws(self) -> list[Draw]:
+        envs, draws = set(self._stream.decks), []
+        counts: collections.Counter[str] = collections.Counter()
+        while len(draws) < self._settings.groups and (draw := self._stream.draw(envs)):
+            draws.append(draw)
+            counts[draw.env] += 1
+            if counts[draw.env] == len(self._sources.replayed.get(draw.env, ())):
+                envs.remove(draw.env)  # a replayed group must not be in one batch twice
+        return draws
+
+    async def fill(self, draws: list[Draw]) -> Collected:
+        collected, wanted, counting = Collected(), len(draws), 0
+        while draws:
+            groups = await together(map(self._sources.group, draws))
+            self._note(collected, draws, groups)
+            counts = await asyncio.to_thread(self._counting, collected.rollouts, draws, groups)
+            for group, does_count in zip(groups, counts, strict=True):
+                if collected.rounds == 1 or (does_count and counting < wanted):
+                    collected.rollouts += group
+                    counting += does_count
+            draws = self._more_draws(collected, wanted - counting, counting)
+        if counting < wanted and self._settings.max_rounds > 1:
+            message = "Only %d of %d groups train the primary after %d rounds of sampling; training on those."
+            _log.warning(message, counting, wanted, collected.rounds)
+        return collected
+
+    def _more_draws(self, collected: Collected, missing: int, counting: int) -> list[Draw]:
+        if not missing or collected.rounds == self._settings.max_rounds:
+            return []
+        # As many as the yield so far calls for, since each further round waits for its slowest rollout.
+        count = min(self._settings.groups, math.ceil(missing * (len(collected.draws) + 1) / (counting + 1)))
+        return [draw for _ in range(count) if (draw := self._stream.draw(self._sources.environments))]
+
+    def _note(self, collected: Collected, draws: list[Draw], groups: list[_Group]) -> None:
+        collected.rounds += 1
+        collected.draws += draws
+        by_env = collections.defaultdict(list)
+        for draw, group in zip(draws, groups, strict=True):
+            collected.sampled += group
+            if draw.env in self._sources.environments:
+                by_env[draw.env] += group
+                rewards = [rollout.metric("reward") for rollout in group if rollout.scored]
+                if rewards and (bar := self._settings.retire_above) is not None and statistics.fmean(rewards) >= bar:
+                    collected.solved.append(draw)
+        for env, rollouts in by_env.items():
+            self._watch_errors(env, rollouts)
+
+    def _watch_errors(self, env: str, rollouts: list[Rollout]) -> None:
+        errors = collections.Counter(rollout.error for rollout in rollouts if rollout.error is not None)
+        limit = self._objective.spec.rollouts.max_error_rate
+        self._failing[env] = [*self._failing[env], len(rollouts)] if errors.total() > limit * len(rollouts) else []
+        if not errors:
+            return
+        cause = printable(errors.most_common(1)[0][0][:1000])
+        if len(self._failing[env]) >= _FAILING_ROUNDS and sum(self._failing[env]) >= _FAILING_ROLLOUTS:
+            raise RunError(
+                f"over {limit:.0%} of the rollouts of {env!r} (rollouts.max_error_rate) have failed "
+                f"for {len(self._failing[env])} rounds of sampling in a row. Most often: {cause}"
+            )
+        _log.warning("%d of %d rollouts of %r failed. Most often: %s", errors.total(), len(rollouts), env, cause)
+
+    def _counting(self, kept: list[Rollout], draws: list[Draw], groups: list[_Group]) -> list[bool]:
+        """Whether each new group counts towards a full batch. Replay never refills, so its groups all do."""
+        if self._settings.max_rounds == 1 or all(draw.env in self._sources.replayed for draw in draws):
+            return [True] * len(groups)
+        spec = self._objective.spec
+        rollouts = [*kept, *(rollout for group in groups for rollout in group)]
+        envs = {env: _primary_before_scoring(spec.objective_of(env)) for env in dict.fromkeys(r.env for r in rollouts)}
+        names = list(dict.fromkeys(term.name for env in envs.values() for term in env.terms))
+        trains = Annotation.of(Tokens(rollouts, self._objective.token_texts), envs, names).trains
+        trained = {rollouts[index].group for index in np.flatnonzero(trains).tolist()}
+        return [
+            draw.env in self._sources.replayed
+            or group[0].group in trained
+            or (not envs[draw.env].terms and any(rollout.error is None for rollout in group))
+            for draw, group in zip(draws, groups, strict=True)
+        ]
+
+
+def _primary_before_scoring(objective: EnvObjective) -> EnvObjective:
+    """The primary alone, without the parts that read what only the trainer's models can supply."""
+
+    def ready(part: Part | Advantage) -> bool:
+        return part.reads.isdisjoint(SCORE_FIELDS)
+
+    terms = [
+        attrs.evolve(
+            term,
+            filters=tuple(filter(ready, term.filters)),
+            weight=term.weight if ready(term.weight) else AdvantageWeight(),
+        )
+        for term in objective.terms
+        if term.primary
+    ]
+    advantage = (
+        objective.advantage if ready(objective.advantage) else Advantage(penalties=objective.advantage.penalties)
+    )
+    batch_filters = tuple(filter(ready, objective.batch_filters))
+    return attrs.evolve(objective, terms=tuple(terms), advantage=advantage, batch_filters=batch_filters)

@@ -1,0 +1,81 @@
+"""Sampling that overlaps training. The batch for step k starts once the sampler has version k - max_staleness."""
+
+import asyncio
+import math
+from typing import Any
+
+from lossdsl.objective import Objective
+from lossdsl.train.collection.filling import Collected, Filler
+from lossdsl.train.collection.prompts import PromptStream
+from lossdsl.train.collection.sources import Sources
+from lossdsl.train.samplers import Weights
+
+
+class Pipeline:
+    """Steps count from 0 here, so step k trains the weights of version k. All methods run on one event loop.
+
+    Nothing is discarded for being stale: a batch is started late enough, and the trainer waits for all of it.
+    """
+
+    def __init__(self, objective: Objective, sources: Sources, epochs: int | None, steps: int | None) -> None:
+        self.stream = PromptStream(sources.decks(), epochs)
+        self._sources, self._filler = sources, Filler(objective, sources, self.stream)
+        self._groups = objective.spec.batch.groups
+        self._lead = objective.spec.sampler.max_staleness if sources.sampler else 0
+        self._steps = math.inf if steps is None else steps
+        self._batches: dict[int, asyncio.Task[Collected]] = {}
+        self._next_step = 0
+        self._publishing: asyncio.Task[None] | None = None
+
+    async def resume(self, state: dict[str, Any] | None, step: int) -> None:
+        self._next_step = step
+        if state:
+            self.stream.load_state_dict(state)
+
+    async def state_dict(self) -> dict[str, Any]:
+        return self.stream.state_dict()
+
+    async def publish(self, weights: Weights | None, version: int, *, start_batches: bool = True) -> None:
+        """Hands new weights to the sampler in the background, and then starts the batches that they allow."""
+        await self.published()
+
+        async def update() -> None:
+            if weights is not None and self._sources.sampler is not None:
+                await self._sources.sampler.update_weights(weights, version)
+            while start_batches and self._next_step <= min(version + self._lead, self._steps - 1):
+                self._batches[self._next_step] = asyncio.create_task(self._filler.fill(self._filler.first_draws()))
+                self._next_step += 1
+
+        self._publishing = asyncio.create_task(update())
+
+    async def published(self) -> None:
+        if self._publishing is not None:
+            await self._publishing
+
+    async def batch(self, step: int) -> Collected:
+        if step not in self._batches:
+            await self.published()
+        collected = await self._batches.pop(step)
+        if self._sources.sampler is not None and not self._lead:
+            await self._sources.sampler.release_memory()
+        return collected
+
+    async def settle(self, collected: Collected) -> None:
+        """Marks a batch's prompts as used, so that a checkpoint no longer holds them."""
+        self.stream.settle(collected.draws)
+        for draw in collected.solved:
+            self.stream.decks[draw.env].retired.add(draw.prompt)
+
+    async def takes_the_rest(self, collected: Collected) -> bool:
+        return self.stream.unsettled == len(collected.draws)
+
+    async def last_step(self, step: int) -> int:
+        """How many steps the run will have had, given that it has had `step`. Refills make it fewer."""
+        left = self.stream.unsettled
+        return int(min(self._steps, step + (left if math.isinf(left) else math.ceil(left / self._groups))))
+
+    async def close(self) -> None:
+        tasks = [*self._batches.values(), *filter(None, [self._publishing])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

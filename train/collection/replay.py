@@ -1,0 +1,40 @@
+"""The groups of a `replay` environment."""
+
+import copy
+
+from lossdsl.errors import RolloutError
+from lossdsl.rollout_files import numbered_rollouts
+from lossdsl.rollouts import Rollout
+from lossdsl.spec import Spec
+from lossdsl.spec.environments import ReplayEnv
+
+
+def read_groups(env: ReplayEnv, spec: Spec) -> list[list[Rollout]]:
+    """In the order of their first rollouts. Each rollout trains under the environment that it names itself."""
+    # Environments that share a file each take their own rollouts, and the first of them takes the rest.
+    sharers = [other.id for other in spec.envs if isinstance(other, ReplayEnv) and other.path == env.path]
+    groups: dict[tuple[str, str], list[Rollout]] = {}
+    lines: dict[tuple[str, ...], int] = {}
+    for line, rollout in numbered_rollouts(env.path):
+        try:
+            spec.objective_of(rollout.env)
+        except RolloutError as error:
+            fix = f'add [[envs]] with id = "{rollout.env}", or give the replay environment that id'
+            raise RolloutError(f"{env.path}:{line}: {error} To train on this rollout, {fix}.") from error
+        if (first := lines.setdefault((*rollout.group, rollout.id), line)) != line:
+            raise RolloutError(
+                f"{env.path}:{line}: rollout {rollout.id!r} is already on line {first}, in the same group"
+            )
+        if (rollout.env if rollout.env in sharers else sharers[0]) == env.id and rollout.env in spec.trained:
+            groups.setdefault(rollout.group, []).append(rollout)
+    if not groups:
+        raise RolloutError(f"{env.path} holds no rollouts for the environment {env.id!r}")
+    return list(groups.values())
+
+
+def fresh_copy(group: list[Rollout]) -> list[Rollout]:
+    """The trainer fills in span fields, which must not be there when the group comes round again."""
+    copies = [copy.copy(rollout) for rollout in group]
+    for rollout in copies:
+        rollout.spans = [copy.copy(span) for span in rollout.spans]
+    return copies

@@ -1,0 +1,140 @@
+"""A run's environments and its sampler, open and ready to give groups."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+import torch
+
+from lossdsl.errors import DataError, Problem, SpecError
+from lossdsl.rollouts import Rollout
+from lossdsl.spec import Spec
+from lossdsl.spec.environments import ReplayEnv, SampledEnv
+from lossdsl.train.collection.prompts import Deck, Draw
+from lossdsl.train.collection.replay import fresh_copy, read_groups
+from lossdsl.train.environments import Environment, check_environment, open_environment
+from lossdsl.train.environments.episode import derive_seed
+from lossdsl.train.rendering import load_renderer
+from lossdsl.train.samplers import Sampler, open_sampler
+
+_log = logging.getLogger("lossdsl")
+_T = TypeVar("_T")
+
+
+async def together(work: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
+    """All the results, or the first failure with the rest cancelled."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in work]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+@attrs.define
+class Sources:
+    spec: Spec
+    replayed: dict[str, list[list[Rollout]]]
+    sampled: list[SampledEnv]
+    environments: dict[str, Environment] = attrs.Factory(dict)
+    sampler: Sampler | None = None
+
+    @classmethod
+    def checked(cls, spec: Spec, *, training: bool = True) -> "Sources":
+        """Reads the replay files, and refuses all that can be refused before a model or tokenizer loads."""
+        replayed = {
+            env.id: read_groups(env, spec) for env in spec.envs if isinstance(env, ReplayEnv) and not env.eval_only
+        }
+        # An entry with only an id is the objective for the replayed rollouts that name it.
+        named = {group[0].env for groups in replayed.values() for group in groups}
+        sampled = [
+            env
+            for env in spec.envs
+            if isinstance(env, SampledEnv)
+            and not (env.id in named and env.tag == "dataset" and env.declared_tools is None)
+        ]
+        sources = cls(spec, replayed, sampled)
+        if problems := list(sources._problems(training)):
+            raise SpecError(*problems)
+        return sources
+
+    def _problems(self, training: bool) -> Iterator[Problem]:
+        spec = self.spec
+        if spec.model.name is None:
+            yield spec.problem("is needed to run; name a Hugging Face model or a folder", "model", "name")
+        if not (self.replayed or any(not env.eval_only for env in self.sampled) if training else self.sampled):
+            wanted = "train on" if training else "sample from"
+            yield spec.problem(f'there is nothing to {wanted}; add [[envs]] with, say, type = "arithmetic"', "envs")
+        if (spec.eval.every or spec.eval.at_start) and not self.sampled:
+            yield spec.problem("needs an environment to sample from, and replay samples nothing; remove it", "eval")
+        for env in spec.envs:
+            if isinstance(env, ReplayEnv) and env.eval_only:
+                yield spec.problem("a replay environment cannot be evaluated", "envs", env.id, "eval_only")
+        for env in self.sampled:
+            try:
+                check_environment(env)
+            except DataError as error:
+                yield spec.problem(str(error).removeprefix(f"envs.{env.id}: "), "envs", env.id)
+                continue
+            objective = spec.objectives[env.id]
+            if not env.has_reward and (env.eval_only or objective.uses_advantage):
+                yield spec.problem("has no `reward`; give it one, or leave the primary out", "envs", env.id)
+            if training and not env.eval_only and "teacher_logprobs" in objective.needs:  # noqa: SIM102
+                if not (spec.teacher.name or spec.teacher.url):
+                    yield spec.problem(f"{env.id!r} distils from a teacher; set teacher.name or teacher.url", "teacher")
+
+    async def open(self, device: torch.device, work_dir: Path) -> None:
+        if not self.sampled:
+            return
+        spec = self.spec
+        renderer = await asyncio.to_thread(load_renderer, spec.model)
+        for env in self.sampled:
+            self.environments[env.id] = await asyncio.to_thread(open_environment, env, renderer, spec.seed)
+            if dropped := self.environments[env.id].dropped:
+                _log.warning("Dropped %d prompts of %r that are longer than max_prompt_tokens.", dropped, env.id)
+        longest = max(environment.max_length for environment in self.environments.values())
+        self.sampler = await open_sampler(
+            spec.model, spec.sampler, device=device, max_length=longest, work_dir=work_dir
+        )
+        await self.sampler.release_memory()
+
+    async def close(self) -> None:
+        closing = [part.close() for part in (self.sampler, *self.environments.values()) if part is not None]
+        self.sampler, self.environments = None, {}
+        await asyncio.gather(*closing)
+
+    def decks(self) -> list[Deck]:
+        """One for each environment that trains."""
+        decks = []
+        for env in self.spec.envs:
+            if env.id in self.replayed:
+                decks.append(Deck(env.id, len(self.replayed[env.id]), None, env.mix))
+            elif isinstance(env, SampledEnv) and env.id in self.environments and not env.eval_only:
+                decks.append(
+                    Deck(env.id, len(self.environments[env.id]), self.spec.seed if env.shuffle else None, env.mix)
+                )
+        return decks
+
+    async def group(self, draw: Draw) -> list[Rollout]:
+        if draw.env in self.replayed:
+            return fresh_copy(self.replayed[draw.env][draw.prompt])
+        env = self.environments[draw.env].spec
+        size, temperature = self.spec.group_size(env), self.spec.temperature(env)
+        return await self.sample(draw.env, draw.prompt, draw.group_id, size, temperature=temperature)
+
+    async def sample(self, env: str, prompt: int, group_id: str, size: int, **sampling: Any) -> list[Rollout]:
+        assert self.sampler is not None
+        return await together(
+            self.environments[env].rollout(
+                prompt,
+                self.sampler,
+                rollout_id=f"{group_id}_g{index}",
+                group_id=group_id,
+                seed=derive_seed(self.spec.seed, group_id, index),
+                **sampling,
+            )
+            for index in range(size)
+        )

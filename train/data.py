@@ -1,0 +1,175 @@
+"""The Lightning data module: rollouts from the spec's environments, sampled with the policy's latest weights."""
+
+import itertools
+import time
+from collections.abc import Coroutine, Iterator
+from typing import Any, TypeVar
+
+import attrs
+import lightning
+
+import lossdsl
+from lossdsl.errors import RunError
+from lossdsl.objective import Objective
+from lossdsl.spec import Spec, SpecSource
+from lossdsl.train.collection.background import BackgroundLoop
+from lossdsl.train.collection.evaluation import evaluation_metrics, sample_for_evaluation
+from lossdsl.train.collection.filling import Collected
+from lossdsl.train.collection.pipeline import Pipeline
+from lossdsl.train.collection.sources import Sources
+from lossdsl.train.collection.statistics import Metrics
+from lossdsl.train.ranks import Ranks
+from lossdsl.train.signals import StopRequest
+from lossdsl.train.strategy import ranks_of
+
+_T = TypeVar("_T")
+_LIGHTNING_DEFAULT_EPOCHS = 1000
+
+
+@attrs.frozen
+class StepBatch:
+    """What `training_step` and the callbacks get as `batch`. Only rank 0 has the rollouts."""
+
+    collected: Collected
+    last_step: int  # where the run is now expected to end
+    sampled_envs: frozenset[str]
+    waited: float  # seconds
+
+    @property
+    def rollouts(self) -> list[lossdsl.Rollout]:
+        return self.collected.rollouts
+
+
+class RolloutData(lightning.LightningDataModule):
+    """Rank 0 owns the environments and the sampler. Methods that take the policy's weights are collectives."""
+
+    def __init__(self, spec: Spec | SpecSource) -> None:
+        super().__init__()
+        self.objective: Objective = lossdsl.compile(spec)
+        self.spec = self.objective.spec
+        self._sources = Sources.checked(self.spec)
+        self._ranks, self._stop = Ranks(), StopRequest()
+        self._loop: BackgroundLoop | None = None
+        self._pipeline: Pipeline | None = None
+        self._saved: dict[str, Any] | None = None
+        self._version = -1  # of the weights that the sampler was last given
+        self.last_step = 0
+
+    @property
+    def _fit(self) -> lightning.Trainer:
+        assert self.trainer is not None
+        return self.trainer
+
+    @property
+    def pipeline(self) -> Pipeline:
+        assert self._pipeline is not None
+        return self._pipeline
+
+    def _wait(self, work: Coroutine[Any, Any, _T], *, stoppable: bool = True) -> _T:
+        assert self._loop is not None
+        return self._loop.run(work, self._stop.check) if stoppable else self._loop.run(work)
+
+    def setup(self, stage: str) -> None:
+        self._ranks, self._stop, self._version = ranks_of(self._fit), StopRequest(), -1
+        self._ranks.on_first(self._open)
+
+    def _open(self) -> None:
+        self._loop = BackgroundLoop()
+        self._wait(self._sources.open(self._fit.strategy.root_device, self.spec.run_dir))
+        steps = self._fit.max_steps if self._fit.max_steps >= 0 else self.spec.steps
+        epochs = self.spec.epochs
+        if self._fit.max_epochs not in (None, -1, _LIGHTNING_DEFAULT_EPOCHS):
+            epochs = self._fit.max_epochs
+        self._pipeline = Pipeline(self.objective, self._sources, epochs or (1 if steps is None else None), steps)
+
+    def start(self) -> None:
+        """Called once the weights, and any checkpoint, are loaded."""
+        self._stop.listen()
+        self._ranks.on_first(lambda: self._wait(self.pipeline.resume(self._saved, self._fit.global_step)))
+        self._look_ahead()
+
+    def train_dataloader(self) -> Iterator[int]:
+        # Lightning fetches one ahead, so real batches would be a version old. These are only placeholders.
+        return itertools.count()
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> StepBatch:
+        started, step = time.perf_counter(), self._fit.global_step
+        self._ranks.everywhere(self._stop.check)
+        self._publish(start_batches=True)
+        collected = self._ranks.on_first(lambda: self._wait(self.pipeline.batch(step))) or Collected()
+        sampled = frozenset(env.id for env in self._sources.sampled)
+        return StepBatch(collected, self.last_step, sampled, time.perf_counter() - started)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch
+
+    def _publish(self, *, start_batches: bool) -> None:
+        step, module = self._fit.global_step, self._fit.lightning_module
+        needed = self._sources.sampled and self._version != step
+        weights = module.get_submodule("policy").gather_weights() if needed else None  # type: ignore[operator]
+        self._version = step
+        self._ranks.on_first(lambda: self._wait(self.pipeline.publish(weights, step, start_batches=start_batches)))
+
+    def settle(self, batch: StepBatch) -> None:
+        """Marks a batch as used, and ends the run if it was the last."""
+        self._ranks.on_first(lambda: self._wait(self.pipeline.settle(batch.collected), stoppable=False))
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        step = self._fit.global_step
+        self.last_step = self._ranks.from_first(lambda: self._wait(self.pipeline.last_step(step), stoppable=False))
+        if step >= self.last_step:
+            self._fit.should_stop = True
+
+    def is_last_of_epochs(self, batch: StepBatch) -> bool:
+        """Whether this batch took the last prompts that there are."""
+        return self._wait(self.pipeline.takes_the_rest(batch.collected), stoppable=False)
+
+    @property
+    def all_retired(self) -> bool:
+        return self._pipeline is not None and self._pipeline.stream.all_retired
+
+    def evaluate_if_due(self) -> dict[str, Metrics] | None:
+        """The results by environment, on every rank."""
+        settings, step = self.spec.eval, self._fit.global_step
+        if not (
+            settings.every and (step % settings.every == 0 or step >= self.last_step) if step else settings.at_start
+        ):
+            return None
+        self._publish(start_batches=False)
+
+        async def evaluate() -> dict[str, Metrics]:
+            await self.pipeline.published()
+            return evaluation_metrics(await sample_for_evaluation(self._sources), settings)
+
+        return self._ranks.from_first(lambda: self._wait(evaluate()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Rank 0's is the one that is saved."""
+        return self._wait(self._pipeline.state_dict(), stoppable=False) if self._pipeline else self._saved or {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+    def teardown(self, stage: str) -> None:
+        self._stop.restore()
+        if self._loop is None:
+            return
+        self._saved = self.state_dict()
+        try:
+            if self._pipeline:
+                self._wait(self._pipeline.close(), stoppable=False)
+            self._wait(self._sources.close(), stoppable=False)
+        finally:
+            self._loop.close()
+            self._loop = self._pipeline = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+
+def data_of(trainer: lightning.Trainer) -> RolloutData:
+    data = getattr(trainer, "datamodule", None)
+    if not isinstance(data, RolloutData):
+        raise RunError("a PolicyModule trains on RolloutData; pass datamodule=lossdsl.train.RolloutData(spec)")
+    return data

@@ -1,0 +1,235 @@
+"""The Lightning module. One `training_step`, and one tick of `global_step`, is one batch."""
+
+import collections
+import logging
+import math
+import time
+from typing import Any
+
+import attrs
+import lightning
+import torch
+
+import lossdsl
+from lossdsl.annotation import Annotation
+from lossdsl.batch import Batch
+from lossdsl.errors import Error, RunError, RunFolderError
+from lossdsl.preparation import prepare_updates
+from lossdsl.spec import Spec, SpecSource
+from lossdsl.spec.dumping import unstructure
+from lossdsl.spec.settings import ModelSettings
+from lossdsl.train import diagnosis
+from lossdsl.train.checkpoints import step_name
+from lossdsl.train.collection.statistics import Metrics, mean, rollout_metrics
+from lossdsl.train.data import StepBatch, data_of
+from lossdsl.train.environments.episode import derive_seed
+from lossdsl.train.model import Policy, load_policy
+from lossdsl.train.randomness import random_state, restore_random_state
+from lossdsl.train.ranks import Ranks, agreed
+from lossdsl.train.scoring import Scorers, hollow
+from lossdsl.train.strategy import FullyShardedStrategy, ranks_of
+from lossdsl.train.updates import TokenScores, accumulate_gradient, learning_rate, token_scores
+
+_log = logging.getLogger("lossdsl")
+_MAX_NON_FINITE_STEPS = 3
+
+
+@attrs.frozen
+class StepResult:
+    """What callbacks get as `outputs["result"]`. Only rank 0 has more than the metrics."""
+
+    metrics: Metrics
+    annotation: Annotation | None
+    scores: dict[tuple[str, ...], TokenScores]  # filled if rollouts.per_token is set
+
+
+class PolicyModule(lightning.LightningModule):
+    """Trains the spec's model on its objective. `accept_changes` lets it resume another objective's checkpoint."""
+
+    policy: Policy
+
+    def __init__(self, spec: Spec | SpecSource, *, accept_changes: bool = False) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.objective = lossdsl.compile(spec)
+        self.spec = self.objective.spec
+        self.accept_changes = accept_changes
+        self.between_steps = False  # the weights are exactly those of `global_step`, so they may be saved
+        self._ranks = Ranks()
+        self._watchlist = diagnosis.Watchlist.of(self.spec)
+        self._non_finite_steps = 0
+        self._random_state: dict[str, Any] | None = None
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.world_size > 1 and not isinstance(self.trainer.strategy, FullyShardedStrategy):
+            raise Error("a PolicyModule on several ranks needs Trainer(strategy=lossdsl.train.fsdp())")
+        if self.trainer.precision not in ("32-true", "bf16-mixed"):
+            raise Error("leave out Trainer(precision=...): weights must stay fp32, and a GPU computes in bf16 anyway")
+        self._ranks = ranks_of(self.trainer)
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "policy"):
+            self.policy = self._load(self.spec.model, frozen=False)
+            self._scorers = Scorers(
+                self.objective, self.policy, self._ranks, lambda model: self._load(model, frozen=True)
+            )
+            self._scorers.load_named_models()
+
+    def _load(self, settings: ModelSettings, *, frozen: bool) -> Policy:
+        policy = self._ranks.everywhere(lambda: load_policy(settings, self.spec.trainer, frozen=frozen))
+        mesh = self.device_mesh["data_parallel"] if self.device_mesh else None
+        if mesh and mesh.size() == 1 and not self.spec.trainer.cpu_offload:
+            mesh = None
+        policy.place(self.trainer.strategy.root_device, mesh)
+        if policy.path.name == "plain" and self._ranks.rank == 0:
+            _log.info("%s runs without shared prefixes: %s", settings.name, policy.path.reason)
+        return policy
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        optim = self.spec.optim
+        parameters = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(parameters, optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True)
+
+    def on_train_start(self) -> None:
+        data_of(self.trainer).start()
+        self.between_steps = True
+        if not self.trainer.should_stop:
+            self._evaluate()
+        if self._random_state:
+            restore_random_state(self._random_state, self.device)
+            self._random_state = None
+
+    def training_step(self, batch: StepBatch, batch_idx: int) -> dict[str, StepResult]:
+        started, step, data = time.perf_counter(), self.global_step, data_of(self.trainer)
+        self._ranks.on_first(lambda: diagnosis.require_groups(self.spec, batch.rollouts))
+        annotation = self._scorers.annotate(batch.rollouts)
+        try:
+            updates = self._ranks.scatter(self._ranks.on_first(lambda: self._deal(annotation, batch)))
+        except diagnosis.NothingToTrain:
+            data.settle(batch)  # so that a resumed run goes on to other prompts
+            raise
+        rate = learning_rate(self.spec.optim, step, batch.last_step)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = rate
+        trained, scores = self._train(updates, batch)
+        data.settle(batch)
+        self.between_steps = True
+
+        sampled = self._ranks.from_first(lambda: self._describe(batch, step))
+        timing = {"seconds/waiting": batch.waited, "seconds/training": time.perf_counter() - started}
+        metrics = {"step": step + 1, "reward": sampled["reward"], **trained, "lr": rate, **sampled, **timing}
+        self.log_dict({name: float(value) for name, value in metrics.items() if value is not None}, batch_size=1)
+        if self._ranks.rank == 0:
+            self._watchlist.observe(metrics, last=self.trainer.should_stop)
+        return {"result": StepResult(metrics, annotation, scores)}
+
+    def _deal(self, annotation: Annotation | None, batch: StepBatch) -> list[list[list[Batch]]]:
+        """For each rank, the micro-batches of each update."""
+        assert annotation is not None
+        step, size = self.global_step, self._ranks.size
+        if not annotation.trains.any():
+            if step and data_of(self.trainer).is_last_of_epochs(batch):
+                return [[] for _ in range(size)]
+            raise diagnosis.why_nothing_trains(self.spec, annotation, batch.collected.sampled)
+        seed, current = derive_seed(self.spec.seed, "updates", step), self._scorers.old_is_current
+        updates = prepare_updates(annotation, self.spec.batch.updates, seed, old_is_current=current)
+        plans = [self.policy.plan(update, size, self.spec.trainer.max_tokens) for update in updates]
+        return [[[hollow(micro_batch) for micro_batch in plan[rank]] for plan in plans] for rank in range(size)]
+
+    def _train(
+        self, updates: list[list[Batch]], batch: StepBatch
+    ) -> tuple[Metrics, dict[tuple[str, ...], TokenScores]]:
+        sums: dict[str, float] = collections.defaultdict(float)
+        losses, norms, gaps, scores = [], [], [], {}
+        for index, micro_batches in enumerate(updates):
+            self.policy.zero_grad()
+            gradient = accumulate_gradient(
+                self.policy, self.objective, micro_batches, self._ranks, self.manual_backward, batch.sampled_envs
+            )
+            if index == 0 and (gap := gradient.sampled_gap or 0.0) > self.spec.trainer.max_logprob_gap:
+                raise agreed(diagnosis.logprob_gap_error(self.spec, gap))
+            norms.append(float(self.policy.clip_gradients(self.spec.optim.max_grad_norm)))
+            losses.append(gradient.loss)
+            gaps.append(gradient.logprob_gap)
+            for name, value in gradient.metrics.items():
+                sums[name] += value
+            if self.spec.rollouts.per_token:
+                for some in self._ranks.gather_on_first(token_scores(micro_batches, gradient.outputs)):
+                    scores.update(some)
+            if math.isfinite(norms[-1]):
+                self._step_optimizer(ends_batch=index == len(updates) - 1)
+        self.policy.zero_grad()
+        if not norms or not math.isfinite(norms[-1]):
+            self._step_optimizer(ends_batch=True)  # without gradients, so that it only counts the batch
+        skipped = sum(not math.isfinite(norm) for norm in norms)
+        self._non_finite_steps = self._non_finite_steps + 1 if skipped else 0
+        if skipped:
+            self._ranks.on_first(lambda: self._save_for_replay(batch))
+        count = max(len(updates), 1)
+        summary = {
+            "loss": sum(losses) / count,
+            "grad_norm": sum(norms) / count,
+            "logprob_gap": gaps[0] if gaps else None,
+        }
+        return {**summary, "updates": len(updates) - skipped, "skipped_updates": skipped, **sums}, scores
+
+    def _step_optimizer(self, *, ends_batch: bool) -> None:
+        """Lightning counts the steps of its wrapper alone, which therefore takes one for each batch."""
+        self.between_steps = False
+        wrapper: Any = self.optimizers()
+        if ends_batch:
+            wrapper.step()
+        else:
+            self.trainer.strategy.optimizer_step(wrapper.optimizer, lambda: None)
+
+    def _save_for_replay(self, batch: StepBatch) -> None:
+        file = self.spec.run_dir / "rollouts" / f"non-finite-{step_name(self.global_step)}.jsonl"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lossdsl.write_rollouts(file, batch.rollouts)
+        _log.warning("The gradient was not finite, so the update was skipped. The batch is saved as %s.", file)
+
+    def _describe(self, batch: StepBatch, step: int) -> Metrics:
+        flags = {flag for env in self.spec.trained.values() for flag in env.advantage.penalties}
+        sampled = [r for r in batch.rollouts if r.env in batch.sampled_envs]
+        staleness = mean(step - rollout.policy_version for rollout in sampled if rollout.policy_version is not None)
+        return rollout_metrics(batch.collected.sampled, flags) | {
+            "rounds": batch.collected.rounds,
+            "staleness": staleness,
+        }
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._non_finite_steps == _MAX_NON_FINITE_STEPS:
+            cause = f"the gradient was not finite in {_MAX_NON_FINITE_STEPS} steps in a row"
+            raise agreed(RunError(f"{cause}; their batches are in {self.spec.run_dir / 'rollouts'} for replay"))
+        self._evaluate()
+        if self.trainer.should_stop and data_of(self.trainer).all_retired:
+            _log.info("Every prompt was solved and retired, so the run ends here.")
+
+    def _evaluate(self) -> None:
+        """Callbacks with an `on_evaluation(trainer, metrics)` method get the results."""
+        if (results := data_of(self.trainer).evaluate_if_due()) is None:
+            return
+        metrics = {f"eval/{env}/{name}": value for env, own in results.items() for name, value in own.items()}
+        known = {name: value for name, value in metrics.items() if value is not None}
+        self.trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in known.items()})
+        for logger in self.loggers:
+            logger.log_metrics(known, self.global_step)
+        for callback in getattr(self.trainer, "callbacks", ()):
+            if hasattr(callback, "on_evaluation"):
+                callback.on_evaluation(self.trainer, {"step": self.global_step, **metrics})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["lossdsl"] = {
+            "fingerprint": self.objective.fingerprint,
+            "model": unstructure(self.spec.model),
+            "random": self._ranks.gather(random_state(self.device)),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint["lossdsl"]
+        if saved["fingerprint"] != self.objective.fingerprint and not self.accept_changes:
+            cause = f"the checkpoint was trained on objective {saved['fingerprint']}, not {self.objective.fingerprint}"
+            raise agreed(
+                RunFolderError(f"{cause}; to go on with the new one, pass --accept-changes (accept_changes=True)")
+            )
+        self._random_state = saved["random"][self._ranks.rank % len(saved["random"])]

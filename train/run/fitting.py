@@ -1,0 +1,133 @@
+"""`lossdsl train`: an ordinary `lightning.Trainer`, set up from the spec."""
+
+import contextlib
+import importlib.util
+import logging
+import sys
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+
+import lightning
+import torch
+from lightning.pytorch import loggers
+from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+
+import lossdsl
+from lossdsl.errors import Error, Problem, RunError, SpecError
+from lossdsl.spec import Spec, SpecSource, settings
+from lossdsl.train.data import RolloutData
+from lossdsl.train.module import PolicyModule
+from lossdsl.train.ranks import is_agreed
+from lossdsl.train.run.folder import RunFolder
+from lossdsl.train.run.progress import Progress
+from lossdsl.train.run.records import Records, Saving
+from lossdsl.train.strategy import FullyShardedStrategy
+
+_log = logging.getLogger("lossdsl")
+
+
+def fit(spec: Spec | SpecSource, *, accept_changes: bool = False, callbacks: Sequence[Callback] = ()) -> None:
+    """Trains, writing `run_dir`, and resumes if that holds a checkpoint."""
+    spec = spec if isinstance(spec, Spec) else lossdsl.load(spec)
+    if problems := list(_machine_problems(spec)):
+        raise SpecError(*problems)
+    data, folder, strategy = RolloutData(spec), RunFolder(spec), FullyShardedStrategy()
+    folder.check(accept_changes=accept_changes)
+    with _without_advice(), contextlib.ExitStack() as stack:
+        trainer = lightning.Trainer(
+            strategy=strategy,
+            accelerator=device_of(spec).type,
+            devices=spec.trainer.devices,
+            num_nodes=spec.trainer.nodes,
+            max_steps=spec.steps or -1,
+            max_epochs=-1,
+            # The last callback saves, so that a checkpoint never gets ahead of the records.
+            callbacks=[Records(folder), Progress(folder), *callbacks, Saving(folder)],
+            # Its requeue handler would save a checkpoint in the middle of a step.
+            plugins=[SLURMEnvironment(auto_requeue=False)] if _started_by_srun() else [],
+            logger=False,
+            log_every_n_steps=1,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            default_root_dir=spec.run_dir,
+        )
+        latest = max(folder.checkpoints.items(), default=(0, None))
+        if trainer.is_global_zero:
+            stack.enter_context(folder.claimed())
+            resuming = f", resuming after step {latest[0]}" if latest[1] else ""
+            _log.info("Training objective %s in %s%s.", spec.fingerprint, spec.run_dir, resuming)
+        trainer.loggers = [_logger(logger, folder) for logger in spec.loggers]
+        lightning.seed_everything(spec.seed % 2**32, verbose=False)
+        try:
+            trainer.fit(PolicyModule(spec, accept_changes=accept_changes), datamodule=data, ckpt_path=latest[1])
+        except Error as error:
+            if is_agreed(error) and strategy.starts_own_ranks and not trainer.is_global_zero:
+                sys.exit(0)  # rank 0 reports it, and Lightning would kill rank 0 for a child that fails
+            raise
+        except RuntimeError as error:
+            if trainer.world_size > 1 and (isinstance(error, torch.distributed.DistError) or "gloo" in str(error)):
+                raise RunError(
+                    f"lost contact with another rank; the same command resumes the run. ({error})"
+                ) from error
+            raise
+    if trainer.is_global_zero:
+        _log.info("Finished at step %d. The model is in %s.", trainer.global_step, folder / "model")
+
+
+def device_of(spec: Spec) -> torch.device:
+    automatic = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.device(automatic if spec.trainer.accelerator == "auto" else spec.trainer.accelerator)
+
+
+def _started_by_srun() -> bool:
+    return SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+
+
+def _machine_problems(spec: Spec) -> Iterator[Problem]:
+    gpus = torch.cuda.device_count()
+    if device_of(spec).type == "cuda" and spec.trainer.devices > gpus:
+        key = "devices" if gpus else "accelerator"
+        yield spec.problem(f"asks for {spec.trainer.devices} of this machine's {gpus} GPUs", "trainer", key)
+    if spec.trainer.nodes > 1 and not (SLURMEnvironment.detect() or TorchElasticEnvironment.detect()):
+        yield spec.problem("several machines must be started by torchrun or srun", "trainer", "nodes")
+    extras = {logger.tag: logger.tag for logger in spec.loggers if logger.tag != "csv"}
+    for module, extra in (extras | ({"peft": "lora"} if spec.model.lora else {})).items():
+        if importlib.util.find_spec(module) is None:
+            keys = ("model", "lora") if extra == "lora" else ("loggers",)
+            yield spec.problem(f"needs lossdsl's `{extra}` extra; install it, or remove this", *keys)
+
+
+def _logger(chosen: settings.Logger, folder: RunFolder) -> loggers.Logger:
+    run_dir = folder.spec.run_dir
+    if isinstance(chosen, settings.WandbLogger):
+        return loggers.WandbLogger(
+            chosen.name or run_dir.name,
+            run_dir,
+            offline=chosen.offline,
+            id=folder.run_id or uuid.uuid4().hex,  # a resumed run carries on the same curves
+            project=chosen.project,
+            entity=chosen.entity,
+            config={"fingerprint": folder.spec.fingerprint},
+        )
+    if isinstance(chosen, settings.TensorBoardLogger):
+        return loggers.TensorBoardLogger(run_dir, "tensorboard", version="", default_hp_metric=False)
+    return loggers.CSVLogger(run_dir, "csv", flush_logs_every_n_steps=1)
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Lightning's notices and tips are about settings that `fit` makes for the user."""
+    notices = [logging.getLogger(f"lightning.{package}") for package in ("pytorch", "fabric")]
+    levels = [logger.level for logger in notices]
+    for logger in notices:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            yield
+    finally:
+        for logger, level in zip(notices, levels, strict=True):
+            logger.setLevel(level)

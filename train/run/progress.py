@@ -1,0 +1,92 @@
+"""A line for each step, and under them a bar with the time left and a sparkline of the reward."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import lightning
+from lightning.pytorch.callbacks import Callback
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+from lossdsl.terminal import printable
+from lossdsl.train.collection.statistics import Metrics
+from lossdsl.train.data import data_of
+from lossdsl.train.run.folder import RunFolder, read_records
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def sparkline(values: Sequence[float], width: int = 30) -> str:
+    """The whole history, averaged down to at most `width` bars."""
+    count = min(width, len(values))
+    means = [statistics.fmean(values[i * len(values) // count : (i + 1) * len(values) // count]) for i in range(count)]
+    low, high = min(means, default=0), max(means, default=0)
+    return "".join(_BARS[round((mean - low) / ((high - low) or 1) * (len(_BARS) - 1))] for mean in means)
+
+
+def _number(value: float | None, style: str = ".3f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+class Progress(Callback):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._rewards: list[float] = []
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.TextColumn("step"),
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(),
+            progress.TextColumn("reward [green]{task.fields[sparkline]}[/]  ETA"),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=self._console,
+            refresh_per_second=2,
+            speed_estimate_period=3600,
+        )
+
+    def on_train_start(self, trainer: lightning.Trainer, _module: Any) -> None:
+        if trainer.is_global_zero:
+            earlier = read_records(self._folder / "metrics.jsonl")
+            self._rewards = [record["reward"] for record in earlier if record["reward"] is not None]
+            self._task = self._bar.add_task("", completed=trainer.global_step, total=None, sparkline="")
+            self._bar.start()
+
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, _module: Any, outputs: Any, _batch: Any, _index: int
+    ) -> None:
+        if not trainer.is_global_zero:
+            return
+        metrics, spec, last = outputs["result"].metrics, self._folder.spec, data_of(trainer).last_step
+        if metrics["reward"] is not None:
+            self._rewards.append(metrics["reward"])
+        self._bar.update(self._task, completed=trainer.global_step, total=last, sparkline=sparkline(self._rewards))
+        envs = [
+            f"{env} {_number(metrics[key], '.2f')}" for env in spec.trained if (key := f"envs/{env}/reward") in metrics
+        ]
+        seconds = metrics["seconds/waiting"] + metrics["seconds/training"]
+        line = Text.assemble(
+            (f"step {trainer.global_step}/{last}", "bold"),
+            (f"  reward {_number(metrics['reward'])}", "green"),
+            printable(f" ({', '.join(envs)})") if len(spec.trained) > 1 else "",
+            *(f"  {term} {_number(metrics.get(f'terms/{term}/value'), '.4f')}" for term in spec.term_names),
+            (f"  grad {metrics['grad_norm']:.3g}  gap {_number(metrics['logprob_gap'], '.1e')}  {seconds:.1f}s", "dim"),
+        )
+        if not self._console.is_terminal and trainer.global_step < last:  # a log file shows no bar
+            line.append(f"  ETA {seconds * (last - trainer.global_step) / 60:.1f} min")
+        self._console.print(line)
+
+    def on_evaluation(self, trainer: lightning.Trainer, metrics: Metrics) -> None:
+        if trainer.is_global_zero:
+            shown = [key for key in metrics if key.rpartition("/")[2].startswith(("reward", "pass@"))]
+            shown += [key for key in metrics if key.endswith("/errors") and metrics[key]]
+            results = "  ".join(f"{key.removeprefix('eval/')} {_number(metrics[key], '.3g')}" for key in shown)
+            self._console.print(Text(printable(f"eval at step {trainer.global_step}  {results}"), "cyan"))
+
+    def on_train_end(self, trainer: lightning.Trainer, _module: Any) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def on_exception(self, trainer: lightning.Trainer, module: Any, _exception: BaseException) -> None:
+        self.on_train_end(trainer, module)

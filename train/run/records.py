@@ -1,0 +1,138 @@
+"""Callbacks that write a run's folder."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+from lightning.pytorch.callbacks import Callback
+
+from lossdsl.errors import Error
+from lossdsl.explain import token_records
+from lossdsl.files import replacing
+from lossdsl.rollout_files import write_rollouts
+from lossdsl.train.checkpoints import by_step, remove_folder, step_name, whole_folder
+from lossdsl.train.collection.statistics import Metrics
+from lossdsl.train.data import StepBatch
+from lossdsl.train.diagnosis import NothingToTrain
+from lossdsl.train.module import StepResult
+from lossdsl.train.ranks import is_agreed
+from lossdsl.train.run.folder import RunFolder, json_line, read_records
+from lossdsl.train.run.plot import plot_run
+from lossdsl.train.strategy import ranks_of
+
+_log = logging.getLogger("lossdsl")
+
+
+class Records(Callback):
+    """`metrics.jsonl`, `eval.jsonl`, `rollouts/` and `plot.png`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, _module: Any, outputs: Any, batch: Any, _index: int
+    ) -> None:
+        ranks_of(trainer).on_first(lambda: self._record(trainer.global_step, outputs["result"], batch))
+
+    def _record(self, step: int, result: StepResult, batch: StepBatch) -> None:
+        self._append("metrics.jsonl", {**result.metrics, "fingerprint": self._folder.spec.fingerprint})
+        settings, folder = self._folder.spec.rollouts, self._folder / "rollouts"
+        if settings.every and step % settings.every == 0:
+            folder.mkdir(exist_ok=True)
+            write_rollouts(folder / f"{step_name(step)}.jsonl", batch.rollouts)
+            if settings.per_token:
+                _write_tokens(folder / f"{step_name(step)}.tokens.jsonl", result)
+            for suffix in (".jsonl", ".tokens.jsonl"):
+                # Later steps are from before a resume, and are about to be written again.
+                for old in [path for saved, path in by_step(folder, suffix).items() if saved <= step][: -settings.keep]:
+                    old.unlink()
+
+    def on_evaluation(self, trainer: lightning.Trainer, metrics: Metrics) -> None:
+        def record() -> None:
+            if all(earlier["step"] != metrics["step"] for earlier in read_records(self._folder / "eval.jsonl")):
+                self._append("eval.jsonl", metrics)
+
+        ranks_of(trainer).on_first(record)
+
+    def _append(self, name: str, record: dict[str, Any]) -> None:
+        with (self._folder / name).open("a", encoding="utf-8") as file:
+            file.write(json_line(record))
+
+    def on_train_end(self, trainer: lightning.Trainer, _module: Any) -> None:
+        ranks_of(trainer).on_first(self._plot)
+
+    def on_exception(self, trainer: lightning.Trainer, _module: Any, exception: BaseException) -> None:
+        if trainer.is_global_zero and isinstance(exception, NothingToTrain):
+            self._plot()
+
+    def _plot(self) -> None:
+        if steps := read_records(self._folder / "metrics.jsonl"):
+            plot_run(steps, read_records(self._folder / "eval.jsonl"), self._folder / "plot.png")
+
+
+def _write_tokens(file: Path, result: StepResult) -> None:
+    """The columns of `explain --json`, with what the trainer computed. Null where no term trains a token."""
+    assert result.annotation is not None
+    tokens = result.annotation.tokens
+    with replacing(file) as lines:
+        for index, record in enumerate(token_records(result.annotation)):
+            rollout = tokens.rollouts[index]
+            scores = result.scores.get((*rollout.group, rollout.id))
+            logprobs = scores.logprobs if scores else np.full(rollout.num_tokens, np.nan)
+            ratio = np.exp(logprobs - tokens.field("rollout_logprobs")[tokens.of(index)])
+            for name, values in {"logprob": logprobs, "ratio": ratio}.items():
+                record[name] = np.where(np.isfinite(values), values, np.array(None)).tolist()
+            for term in result.annotation.masks:
+                clipped = scores.clipped.get(term) if scores else None
+                record[f"{term}_clipped"] = [False] * rollout.num_tokens if clipped is None else clipped.tolist()
+            lines.write(json.dumps(record, separators=(",", ":")) + "\n")
+
+
+class Saving(Callback):
+    """`checkpoints/`, and the final `model/`. A run that has to stop saves first if its ranks can agree to."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._saved_step = 0
+
+    def on_train_start(self, trainer: lightning.Trainer, _module: Any) -> None:
+        self._saved_step = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, _module: Any, _outputs: Any, _batch: Any, _index: int
+    ) -> None:
+        every = self._folder.spec.checkpoint.every
+        if every and (trainer.global_step % every == 0 or trainer.should_stop):
+            self._save(trainer)
+
+    def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        ranks = ranks_of(trainer)
+        with whole_folder(self._folder / "model", ranks) as draft:
+            ranks.everywhere(lambda: module.policy.export(draft))
+
+    def on_exception(self, trainer: lightning.Trainer, module: Any, exception: BaseException) -> None:
+        together = is_agreed(exception) or (trainer.world_size == 1 and isinstance(exception, Exception))
+        ran_dry = isinstance(exception, NothingToTrain)  # which has moved the data on, if not the weights
+        if not (together and module.between_steps and (trainer.global_step > self._saved_step or ran_dry)):
+            return
+        try:
+            self._save(trainer)
+            if ran_dry:
+                self.on_train_end(trainer, module)
+        except Error as error:
+            _log.warning("Could not save before stopping: %s", error)
+        else:
+            if trainer.is_global_zero:
+                _log.info("Saved step %d in %s.", trainer.global_step, self._folder / "checkpoints")
+
+    def _save(self, trainer: lightning.Trainer) -> None:
+        def prune() -> None:
+            for old in list(self._folder.checkpoints.values())[: -self._folder.spec.checkpoint.keep]:
+                remove_folder(old)
+
+        self._saved_step = trainer.global_step  # even if it fails, which is then not tried again on the way out
+        trainer.save_checkpoint(self._folder / "checkpoints" / step_name(trainer.global_step), weights_only=False)
+        ranks_of(trainer).on_first(prune)

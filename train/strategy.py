@@ -1,0 +1,123 @@
+"""Lightning's `ModelParallelStrategy`, as FSDP2 over every rank, with checkpoints that survive a kill."""
+
+import os
+import socket
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lossdsl.train import checkpoints
+from lossdsl.train.ranks import Ranks
+
+# Other ranks wait on this group while rank 0 samples, which has deadlines of its own.
+_PATIENCE = timedelta(days=30)
+_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def fsdp() -> ModelParallelStrategy:
+    """The strategy for a `PolicyModule`, on one rank or many, on GPUs or on CPUs."""
+    return FullyShardedStrategy()
+
+
+def ranks_of(trainer: lightning.Trainer) -> Ranks:
+    return trainer.strategy.ranks if isinstance(trainer.strategy, FullyShardedStrategy) else Ranks()
+
+
+class FullyShardedStrategy(ModelParallelStrategy):
+    def __init__(self) -> None:
+        super().__init__(tensor_parallel_size=1)
+        self.ranks = Ranks()
+
+    @property
+    def starts_own_ranks(self) -> bool:
+        """As opposed to torchrun or Slurm starting them."""
+        return type(self.cluster_environment) is LightningEnvironment and self.num_nodes == 1
+
+    def setup_environment(self) -> None:
+        self.set_world_ranks()
+        self._data_parallel_size = self.world_size
+        if self.num_nodes == 1:
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, socket.if_indextoname(1))  # loopback
+        if self.starts_own_ranks and not dist.is_initialized():
+            self._connect_on_loopback()
+        super().setup_environment()
+        if self.world_size > 1:
+            self.ranks = Ranks(dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+    def _connect_on_loopback(self) -> None:
+        """Left to itself, torch's store listens on every interface."""
+        assert self.cluster_environment is not None
+        store: dist.Store = dist.HashStore()
+        if self.world_size > 1:
+            port, first = self.cluster_environment.main_port, self.global_rank == 0
+            listener = socket.create_server(("127.0.0.1", port)).detach() if first else None
+            store = dist.TCPStore("127.0.0.1", port, self.world_size, first, _PATIENCE, master_listen_fd=listener)
+            if not first:
+                threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+        device = self.root_device if self.root_device.type == "cuda" else None
+        if device:
+            torch.cuda.set_device(device)
+        backend = self._get_process_group_backend()
+        dist.init_process_group(
+            backend, store=store, rank=self.global_rank, world_size=self.world_size, device_id=device
+        )
+
+    def model_to_device(self) -> None:
+        """The policy places itself, and with CPU offload must stay where it is."""
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        module: Any = self.lightning_module
+        return {name: tensor for name, tensor in module.policy.model.named_parameters() if tensor.requires_grad}
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {f"model/{name}": parameter for name, parameter in self._trainable().items()}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return {
+            f"optimizer/{name}/{key}": value
+            for name, parameter in self._trainable().items()
+            for key, value in optimizer.state.get(parameter, {}).items()
+        }
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        tensors = checkpoint.pop("state_dict")
+        for state in checkpoint.pop("optimizer_states", []):
+            tensors |= state
+        checkpoints.save(Path(self.ranks.gather(filepath)[0]), tensors, checkpoint, self.ranks)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            checkpoints.remove_folder(Path(filepath))
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        folder = Path(self.ranks.gather(checkpoint_path)[0])
+        return self.ranks.everywhere(lambda: self._load(folder))
+
+    def _load(self, folder: Path) -> dict[str, Any]:
+        state = checkpoints.read_state(folder)
+        shards = checkpoints.Shards(folder, state)
+        for name, parameter in self._trainable().items():
+            shards.fill(f"model/{name}", parameter)
+            if f"optimizer/{name}/step" in shards.names:
+                moments = {k: shards.fill(f"optimizer/{name}/{k}", torch.zeros_like(parameter)) for k in _ADAM_MOMENTS}
+                step = shards.whole(f"optimizer/{name}/step").to(parameter.device)
+                self.optimizers[0].state[parameter] = {"step": step, **moments}
+        return state
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A rank that waits in NCCL does not notice that rank 0 was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
