@@ -12,6 +12,9 @@ from collections.abc import Iterator, Sequence
 import cyclopts
 
 from lossdsl.cli.check import check
+from lossdsl.cli.diff import diff
+from lossdsl.cli.explain import explain
+from lossdsl.cli.starting import init, recipes, schema
 from lossdsl.errors import Error, RunError
 from lossdsl.terminal import printable
 
@@ -26,7 +29,8 @@ app = cyclopts.App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-app.command(check, group=_AUTHORING)
+for _command in (recipes, init, check, explain, diff, schema):
+    app.command(_command, group=_AUTHORING)
 for _name, _function in {"train": "train", "eval": "evaluate", "rollout": "rollout", "export": "export"}.items():
     app.command(f"lossdsl.cli.running:{_function}", name=_name, group=_RUNNING)
 

@@ -1,0 +1,72 @@
+"""The parts of an objective that did nothing on a batch, which is usually a misspelt name or a wrong bound."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lossdsl.annotation import Annotation
+from lossdsl.errors import suggest
+from lossdsl.filters import Filter
+from lossdsl.filters.spans import Flag, Role
+from lossdsl.parts import walk
+from lossdsl.summary import shown
+from lossdsl.tokens import Mask
+
+
+def findings(annotation: Annotation) -> list[str]:
+    found = [*_absent_names(annotation)]
+    for name in annotation.masks:
+        found += [*_idle_filters(annotation, name), *_idle_term(annotation, name)]
+    return list(dict.fromkeys(found))
+
+
+def _idle_term(annotation: Annotation, name: str) -> Iterator[str]:
+    trained = set(annotation.env_of[annotation.tokens.any_in_rollout(annotation.masks[name])].tolist())
+    idle = [
+        env for place, (env, terms) in enumerate(annotation.envs.items()) if terms.term(name) and place not in trained
+    ]
+    if idle:
+        yield f"{name}: trains no token in {', '.join(idle)}"
+    if len(annotation.weights[name]) and not annotation.weights[name].any():
+        yield f"{name}: every weight is 0"
+
+
+def _idle_filters(annotation: Annotation, name: str) -> Iterator[str]:
+    """Narrows as training does, and tries each filter, nested ones too, on the tokens that reach it."""
+    tokens = annotation.tokens
+    scored = np.array([rollout.scored for rollout in tokens.rollouts], dtype=bool)
+    mask: Mask = np.zeros(len(tokens), bool)
+    for reads_advantage, uses in annotation.variants(name, lambda term: ["advantage" in term.reads_before_forward]):
+        mask |= tokens.trainable & tokens.per_rollout(uses & scored if reads_advantage else uses)
+    variants = annotation.variants(name, lambda term: term.filters)
+    for part, uses in sorted(variants, key=lambda pair: (pair[0].ranks_tokens, bool(pair[0].reads))):
+        if not (among := mask & tokens.per_rollout(uses)).any():
+            continue
+        for inner in walk(part):
+            if isinstance(inner, Filter):
+                kept = among & inner(tokens, among)
+                if not kept.any():
+                    yield f"{name}: the filter {shown(inner)} matches none of the {among.sum():,} tokens that reach it"
+                if inner is part:
+                    mask &= ~among | kept
+
+
+def _absent_names(annotation: Annotation) -> Iterator[str]:
+    spans = annotation.tokens.spans
+    seen = {
+        "tool": {span.tool_name for span in spans if span.tool_name},
+        "flag": {flag for span in spans for flag in span.flags},
+    }
+    wanted = []
+    for env in annotation.envs.values():
+        wanted += [("penalties", "flag", flag) for flag in env.advantage.penalties if env.uses_advantage]
+        for term in env.terms:
+            for part in walk(term.filters):
+                if isinstance(part, Role):
+                    wanted += [(term.name, "tool", tool) for tool in part.tool_names or ()]
+                elif isinstance(part, Flag):
+                    wanted += [(term.name, "flag", flag) for flag in part.flags]
+    for owner, kind, name in wanted:
+        if name not in seen[kind]:
+            hint = f"; {suggest(name, seen[kind])}" if seen[kind] else ""
+            yield f"{owner}: no span has the {kind} {name!r}{hint if 'did you mean' in hint else ''}"
