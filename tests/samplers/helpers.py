@@ -23,11 +23,11 @@ def on_a_loop(test):
 
 
 @contextlib.asynccontextmanager
-async def opened(folder, work_dir, lora=None, max_length=512, **settings):
+async def opened(folder, work_dir, lora=None, max_length=512, device="cpu", **settings):
     sampler = await open_sampler(
         ModelSettings(name=str(folder), lora=lora),
         SamplerSettings(**settings),
-        device=torch.device("cpu"),
+        device=torch.device(device),
         max_length=max_length,
         work_dir=work_dir,
     )

@@ -60,7 +60,7 @@ def test_a_refusal_does_not_repeat_a_key(args):
         ({"vllm_args": ("--enforce-eager",), "weight_transfer": "nccl"}, ["vllm_args", "weight_transfer"]),
         ({"urls": URLS, "vllm_args": ("--enforce-eager",), "gpus": (1,)}, ["vllm_args", "gpus"]),
         ({"urls": URLS, "weight_transfer": "nccl"}, ["weight_transfer"]),
-        ({"backend": "vllm", "vllm_args": ("--port", "1"), "gpus": (99,)}, ["vllm_args", "gpus"]),
+        ({"backend": "vllm", "gpus": (99,)}, ["gpus"]),
     ],
 )
 @on_a_loop
@@ -81,7 +81,7 @@ async def test_auto_says_what_it_took_and_why(tmp_path, caplog):
 
 
 def arguments(lora=None, **settings):
-    return " ".join(launch.server_arguments(ModelSettings("m", lora), SamplerSettings(**settings), GPU, 99))
+    return " ".join(launch.server_arguments(ModelSettings(name="m", lora=lora), SamplerSettings(**settings), GPU, 99))
 
 
 def test_a_server_on_the_trainers_gpu_takes_a_share_and_sleeps_unless_it_samples_ahead():

@@ -252,7 +252,7 @@ async def test_generation_goes_on_after_an_update_that_changed_nothing(connected
     async with connected() as sampler:
         with pytest.raises(SamplerError, match="No space left"):
             await sampler.update_weights(Then(WeightsOf(models[1]), fill_the_disk), 1)
-        with pytest.raises(SamplerError, match="--enable-lora|LoRA"):  # refused while the server is paused
+        with pytest.raises(SamplerError, match="--enable-lora"):  # refused while the server is paused
             await sampler.update_weights(WeightsOf(with_adapter(models[0], 0)), 1)
         await assert_samples_from(sampler, models[0], GROUP, 0)
 

@@ -10,7 +10,6 @@ import torch
 
 from lossdsl.errors import Problem, SpecError
 from lossdsl.spec.settings import ModelSettings, SamplerSettings
-from lossdsl.spec.vllm_args import check_vllm_args
 from lossdsl.train.samplers.base import Sampler
 from lossdsl.train.samplers.in_process import InProcessSampler
 from lossdsl.train.samplers.limits import cap_length, read_config
@@ -85,10 +84,6 @@ def _vllm_problems(model: ModelSettings, settings: SamplerSettings, device: torc
 def _launch_problems(settings: SamplerSettings, device: torch.device) -> Iterator[Problem]:
     if not launch.serve_command():
         yield Problem(f"vLLM is not installed; {_INSTALL}, or set sampler.urls", "sampler.backend")
-    try:
-        check_vllm_args(settings.vllm_args)
-    except ValueError as error:
-        yield Problem(str(error), "sampler.vllm_args")
     gpus, count = settings.gpus, torch.cuda.device_count()
     if len(set(gpus)) < len(gpus) or any(not 0 <= gpu < count for gpu in gpus):
         yield Problem(f"must be distinct numbers of the {count} visible GPUs, counted from 0", "sampler.gpus")

@@ -98,4 +98,5 @@ def _draw(probabilities: Tensor, rows: Tensor, randoms: Sequence[np.random.Gener
     blocks = torch.nn.functional.pad(probabilities, (0, side * side - vocabulary)).unflatten(1, (side, side))
     clocks = torch.from_numpy(np.stack([random.standard_exponential((2, side)) for random in randoms])).to(rows.device)
     block = (blocks.sum(2)[rows] / clocks[:, 0]).argmax(1)
-    return block * side + (blocks[rows, block] / clocks[:, 1]).argmax(1)
+    tokens: Tensor = block * side + (blocks[rows, block] / clocks[:, 1]).argmax(1)
+    return tokens

@@ -54,11 +54,13 @@ class VllmSampler:
             base = (await client.served_models())[0]
             server.model = base["id"]
             self.max_length = min(self.max_length, base.get("max_model_len") or self.max_length)
-            if (await client.get("/is_sleeping"))["is_sleeping"]:
-                await client.post("/wake_up")
+            idle = (await client.get("/is_sleeping"))["is_sleeping"] or (await client.get("/is_paused"))["is_paused"]
             if lora and str((await client.get("/weight_info"))["weight_version"]).startswith(_OVERWRITTEN):
                 raise SamplerError(f"{client.name} holds an earlier run's weights, not LoRA's base model. Restart it.")
-            if not (await client.get("/is_paused"))["is_paused"]:  # else it waits for the first update
+            if idle:
+                # An earlier run may have left half a version in it, so it samples nothing before the first update.
+                self._asleep = True
+            else:
                 await self._probe(server)
                 _check_temperature(server, temperature)
 
