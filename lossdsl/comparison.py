@@ -5,8 +5,9 @@ from typing import Any
 
 import attrs
 
+from lossdsl.redaction import without_secrets
 from lossdsl.spec import Spec
-from lossdsl.spec.dumping import unstructure, without_secrets
+from lossdsl.spec.dumping import unstructure
 from lossdsl.spec.spec import ANY_ENV
 from lossdsl.summary import summarize
 

@@ -8,9 +8,8 @@ from typing import Any
 from lossdsl.cores import Core
 from lossdsl.custom import CustomFunction
 from lossdsl.formula import FormulaPart
-from lossdsl.parts import Part, default_of, describe, keys_of, walk
+from lossdsl.parts import Part, default_of, describe, keys_of
 from lossdsl.spec import Spec
-from lossdsl.spec.dumping import unstructure, without_secrets
 from lossdsl.spec.resolution import Provenance
 from lossdsl.terms import EnvObjective, Term
 
@@ -40,17 +39,6 @@ def headline(cls: type) -> str:
     return " ".join((inspect.getdoc(cls) or "").split("\n\n")[0].split())
 
 
-def shown(part: object) -> str:
-    """`describe`, with a custom part's secret arguments taken out."""
-    if isinstance(part, tuple):
-        return ", ".join(map(shown, part))
-    text = describe(part)
-    for owner in walk(part):
-        if isinstance(owner, CustomFunction):
-            text = text.replace(repr(owner.kwargs), repr(without_secrets(owner.kwargs)))
-    return text
-
-
 def _environment(spec: Spec, env: str, objective: EnvObjective) -> dict[str, Any]:
     advantage = objective.advantage
     stages = {key: getattr(advantage, key) for key in keys_of(type(advantage))}
@@ -60,11 +48,9 @@ def _environment(spec: Spec, env: str, objective: EnvObjective) -> dict[str, Any
         "training_mode": objective.training_mode,
         "terms": [_term(term, spec.provenance[env][term.name]) for term in objective.terms if trained],
         "advantage": {
-            key: shown(value) if key in ("shaping", "estimator", "normalize") else repr(value)
-            for key, value in stages.items()
-            if value and trained and objective.uses_advantage
+            key: describe(value) for key, value in stages.items() if value and trained and objective.uses_advantage
         },
-        "batch_filters": [shown(part) for part in objective.batch_filters if trained],
+        "batch_filters": [describe(part) for part in objective.batch_filters if trained],
     }
 
 
@@ -76,12 +62,12 @@ def _term(term: Term, provenance: Provenance) -> dict[str, Any]:
     return {
         "name": term.name,
         "primary": term.primary,
-        "filters": [shown(part) for part in term.filters],
+        "filters": [describe(part) for part in term.filters],
         "weight": _with_defaults(term.weight),
         "loss": _with_defaults(term.loss),
         "formula": _formula(term.loss),
         "hooks": [_with_defaults(part) for part in term.hooks],
-        "reduce": shown(term.reduce),
+        "reduce": describe(term.reduce),
         "denominator": headline(type(term.reduce)),
         "lambda_weight": term.lambda_weight,
         "origin": str(provenance.term),
@@ -93,7 +79,7 @@ def _term(term: Term, provenance: Provenance) -> dict[str, Any]:
 def _with_defaults(part: Part) -> str:
     """A part with every parameter's value, since its formula reads them all."""
     values = {key: getattr(part, key) for key in keys_of(type(part)) if key != "formula" or not isinstance(part, Core)}
-    stated = [f"{key}={without_secrets(unstructure(value))!r}" for key, value in values.items() if value not in _UNSET]
+    stated = [f"{key}={describe(value)}" for key, value in values.items() if value not in _UNSET]
     return f"{part.tag}({', '.join(stated)})" if stated else part.tag
 
 

@@ -14,6 +14,8 @@ import cyclopts
 from lossdsl.cli.check import check
 from lossdsl.cli.diff import diff
 from lossdsl.cli.explain import explain
+from lossdsl.cli.importing import verl
+from lossdsl.cli.running import evaluate, export, rollout, train
 from lossdsl.cli.starting import init, recipes, schema
 from lossdsl.errors import Error, RunError
 from lossdsl.terminal import printable
@@ -31,8 +33,10 @@ app = cyclopts.App(
 )
 for _command in (recipes, init, check, explain, diff, schema):
     app.command(_command, group=_AUTHORING)
-for _name, _function in {"train": "train", "eval": "evaluate", "rollout": "rollout", "export": "export"}.items():
-    app.command(f"lossdsl.cli.running:{_function}", name=_name, group=_RUNNING)
+app.command(cyclopts.App("import", help="Print a spec for another trainer's config.", group=_AUTHORING))
+app["import"].command(verl)
+for _name, _runner in {"train": train, "eval": evaluate, "rollout": rollout, "export": export}.items():
+    app.command(_runner, name=_name, group=_RUNNING)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -36,7 +36,7 @@ def diff(a: str, /, *b: str, rollouts: Path | None = None, model: str | None = N
             raise Error("--model is for gradients, which also need --rollouts")
         if not b and not rollouts:
             raise Error("nothing to compare; give a second spec, key=value changes, or --rollouts")
-        names_a_spec = b and ("=" not in b[0] or b[0].endswith(".toml") and Path(b[0]).is_file())
+        names_a_spec = b and ("=" not in b[0] or (b[0].endswith(".toml") and Path(b[0]).is_file()))
         first, second = load(a), load(b[0], b[1:]) if names_a_spec else load(a, b)
         result: dict[str, Any] = {
             "fingerprints": [first.fingerprint, second.fingerprint],

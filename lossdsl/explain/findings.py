@@ -8,8 +8,7 @@ from lossdsl.annotation import Annotation
 from lossdsl.errors import suggest
 from lossdsl.filters import Filter
 from lossdsl.filters.spans import Flag, Role
-from lossdsl.parts import walk
-from lossdsl.summary import shown
+from lossdsl.parts import describe, walk
 from lossdsl.tokens import Mask
 
 
@@ -46,7 +45,7 @@ def _idle_filters(annotation: Annotation, name: str) -> Iterator[str]:
             if isinstance(inner, Filter):
                 kept = among & inner(tokens, among)
                 if not kept.any():
-                    yield f"{name}: the filter {shown(inner)} matches none of the {among.sum():,} tokens that reach it"
+                    yield f"{name}: the filter {describe(inner)} matches none of the {among.sum():,} tokens that reach it"
                 if inner is part:
                     mask &= ~among | kept
 

@@ -29,9 +29,11 @@ function paint(token, terms) {
   const [name, weight] = terms[0];
   const fill = colours.get(name);
   token.classList.add("trained");
-  token.style.boxShadow = terms.map(([term], depth) => `0 ${2 * depth + 2}px ${colours.get(term)}`).join();
-  if (weight > 0) token.style.background = `${fill}33`;
-  if (weight < 0) token.style.background = `repeating-linear-gradient(135deg, ${fill}48 0 3px, ${fill}10 3px 6px)`;
+  const layers = terms.map(([term], depth) =>
+    `linear-gradient(${colours.get(term)} 0 0) bottom / 100% ${2 * depth + 2}px no-repeat`);
+  if (weight > 0) layers.push(`${fill}33`);
+  if (weight < 0) layers.push(`repeating-linear-gradient(135deg, ${fill}48 0 3px, ${fill}10 3px 6px)`);
+  token.style.background = layers.join();
 }
 
 function drawSpan(parent, span, index) {

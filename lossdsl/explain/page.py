@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from lossdsl.annotation import Annotation
 from lossdsl.explain.transcripts import Passage, Transcript
-from lossdsl.summary import shown
+from lossdsl.parts import describe
 from lossdsl.terminal import printable, printable_line
 
 
@@ -34,7 +34,7 @@ def write_page(
 
 
 def _cores(annotation: Annotation, name: str) -> list[str]:
-    return [shown(core) for core, _ in annotation.variants(name, lambda term: [term.loss])]
+    return [describe(core) for core, _ in annotation.variants(name, lambda term: [term.loss])]
 
 
 def _embedded(value: object) -> str:

@@ -1,0 +1,127 @@
+"""What the importer knows of verl 0.9.1's keys: defaults, older spellings, and why some are not carried over."""
+
+import re
+from typing import Any
+
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
+CORRECTION, OPTIM = "algorithm.rollout_correction", f"{ACTOR}.optim"
+OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+
+
+def _under(prefix: str, **values: Any) -> dict[str, Any]:
+    return {f"{prefix}.{key}": value for key, value in values.items()}
+
+
+# Every key that can be carried over.
+DEFAULTS = {
+    **_under("algorithm", adv_estimator="gae", norm_adv_by_std_in_grpo=True, gamma=1.0),
+    **_under("algorithm", gdpo_reward_keys=None, gdpo_reward_weights=None),
+    **_under("algorithm.filter_groups", enable=False, metric="reward", max_num_gen_batches=0),
+    **_under(CORRECTION, rollout_is=None, rollout_is_threshold=2.0, rollout_token_veto_threshold=None),
+    **_under(CORRECTION, rollout_rs=None, rollout_rs_threshold=None, rollout_rs_threshold_lower=None),
+    **_under(CORRECTION, bypass_mode=False, loss_type="ppo_clip", rollout_is_batch_normalize=False),
+    **_under(f"{ACTOR}.policy_loss", loss_mode="vanilla", dro_beta=None),
+    **_under(ACTOR, clip_ratio=0.2, clip_ratio_low=0.2, clip_ratio_high=0.2, clip_ratio_c=3.0),
+    **_under(ACTOR, tau_pos=1.0, tau_neg=1.05, loss_agg_mode="token-mean", loss_scale_factor=None),
+    **_under(ACTOR, entropy_coeff=0, use_kl_loss=False, kl_loss_coef=0.001, kl_loss_type="low_var_kl"),
+    **_under(ACTOR, ppo_mini_batch_size=256, use_dynamic_bsz=False, ppo_max_token_len_per_gpu=16384, grad_clip=1.0),
+    **_under(OPTIM, lr=1e-6, weight_decay=0.01, betas=[0.9, 0.999], clip_grad=1.0),
+    **_under(OPTIM, lr_warmup_steps=-1, lr_warmup_steps_ratio=0.0),
+    **_under(OPTIM, lr_scheduler_type="constant", warmup_style=None, lr_decay_style=None),
+    **_under(f"{OPTIM}.override_optimizer_config", eps=None),
+    **_under(MODEL, path="~/models/deepseek-llm-7b-chat", trust_remote_code=False, enable_gradient_checkpointing=True),
+    **_under(MODEL, lora_rank=0, lora_alpha=16, target_modules="all-linear"),
+    **_under("actor_rollout_ref.ref.model", path=None),
+    **_under(ROLLOUT, n=1, temperature=1.0, calculate_log_probs=True, name="vllm"),
+    **_under(ROLLOUT, prompt_length="${data.max_prompt_length}", response_length="${data.max_response_length}"),
+    **_under(f"{ROLLOUT}.val_kwargs", n=1, temperature=0, top_p=1.0, top_k=-1),
+    **_under(f"{ROLLOUT}.multi_turn", enable=False, max_assistant_turns=None),
+    **_under("data", train_files="~/data/rlhf/gsm8k/train.parquet", val_files="~/data/rlhf/gsm8k/test.parquet"),
+    **_under("data", train_batch_size=1024, max_prompt_length=512, max_response_length=512, prompt_key="prompt"),
+    **_under("data", shuffle=True, seed=None, truncation="error", filter_overlong_prompts=False),
+    **_under("reward.custom_reward_function", path=None, name=None),
+    **_under("reward.reward_manager", name=None),
+    **_under("reward.reward_kwargs", max_resp_len=None),
+    **_under(OVERLONG, enable=False, len=None, penalty_factor=None),
+    **_under("trainer", total_epochs=30, total_training_steps=None, nnodes=1, n_gpus_per_node=8, use_v1=None),
+    **_under("trainer", project_name="verl_examples", experiment_name="gsm8k", logger=["console", "wandb"]),
+    **_under("trainer", val_before_train=True, test_freq=-1, save_freq=-1, max_actor_ckpt_to_keep=None),
+    **_under("trainer", default_local_dir="checkpoints/${trainer.project_name}/${trainer.experiment_name}"),
+}
+
+# Older prefixes, which win where both are set.
+RENAMED = {
+    "custom_reward_function.": "reward.custom_reward_function.",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_model.reward_kwargs.": "reward.reward_kwargs.",
+    "reward_model.overlong_buffer.": f"{OVERLONG}.",
+}
+
+_OFF = (None, False)
+_WHOLE_VOCABULARY = "lossdsl samples from the distribution that it trains, untruncated"
+# Keys that change the gradient and have no counterpart: a pattern, the harmless values, and the reason.
+REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
+    ("algorithm.use_kl_in_reward", _OFF, "there is no KL in the reward; actor.use_kl_loss is carried over"),
+    ("algorithm.use_pf_ppo", _OFF, "there is no resampling by reward"),
+    ("algorithm.rollout_is(_threshold)?", _OFF, f"this is an early spelling; use {CORRECTION}"),
+    (f"{ACTOR}.tis_imp_ratio_cap", (None, -1, 0), f"this is an early spelling; use {CORRECTION}"),
+    (f"{CORRECTION}.(use_policy_gradient|use_pure_rollout_correction)", _OFF, "use bypass_mode and loss_type"),
+    (f"{CORRECTION}.bypass_old_logprob_for_rollout", _OFF, "use bypass_mode"),
+    (f"{ACTOR}.policy_loss.rollout_correction..*", (None,), f"set it under {CORRECTION}, with bypass_mode: true"),
+    (f"{ACTOR}.ppo_epochs", (1,), "each rollout is trained on once"),
+    (f"{OPTIM}.optimizer", ("AdamW", "adamw", "adam"), "the optimizer is AdamW"),
+    (f"{ACTOR}..*freeze_(moe_router|vision_tower)|{MODEL}..*freeze_moe_router", _OFF, "every weight trains"),
+    (f"{ACTOR}..*router_replay.mode", (None, "disabled"), "expert routes are not replayed"),
+    (f"{ROLLOUT}.enable_rollout_routing_replay", _OFF, "expert routes are not replayed"),
+    (f"{ACTOR}..*qat.enable", _OFF, "there is no quantisation-aware training"),
+    (f"{MODEL}.mtp.enable_train", _OFF, "there is no multi-token prediction loss"),
+    (f"{MODEL}.lora.rank", (None, 0), "Megatron's adapters name other modules; use lora_rank and target_modules"),
+    (f"{MODEL}.(exclude_modules|lora_adapter_path)", (None, []), "adapters start fresh, on all of target_modules"),
+    (f"{ROLLOUT}.top_p", (1,), _WHOLE_VOCABULARY),
+    (f"{ROLLOUT}.top_k", (-1, 0), _WHOLE_VOCABULARY),
+    (f"{ROLLOUT}.repetition_penalty", (1,), _WHOLE_VOCABULARY),
+    (f"{ROLLOUT}.do_sample", (True,), "greedy rollouts have no distribution to train"),
+    (f"{ROLLOUT}.ignore_eos", _OFF, "a turn ends at its stop token"),
+    ("critic.enable", _OFF, "there is no critic"),
+    ("trainer.critic_warmup", (None, 0), "there is no critic to warm up"),
+    ("(reward.)?reward_model.enable", _OFF, "there is no reward model; call yours from a reward function"),
+    ("distillation.enabled", _OFF, "verl's distillation loss is not translated; see the opd recipe and the kl core"),
+    ("trainer.v1.trainer_mode", ("sync",), "import it as sync, and then set sampler.max_staleness"),
+    ("trainer.val_only", _OFF, "import it without, and then run lossdsl eval"),
+]
+
+# Why any other key is left behind. The first pattern that is found wins.
+_REASONS = {
+    r"^(hydra|defaults)\b|_target_$": "it belongs to Hydra",
+    r"profil|prometheus|\.trace\.|^skip\.|log_stats|metrics_interval|\.log$|^trainer\.log_val": "it is for diagnosis",
+    r"\.(megatron|mcore|veomni|torchtitan)\b|^model_engine": "lossdsl trains with FSDP and no other parallelism",
+    r"^critic\.|critic_ckpt|^algorithm\.lam$": "there is no critic",
+    r"^(distillation|algorithm\.(kl_|pf_ppo))|^(reward\.)?reward_model\.|policy_loss\.(\w+_cov|ppo_kl)|\.(mtp|qat|lora)\b": (
+        "it belongs to a feature that is off"
+    ),
+    r"tool|\.multi_turn\.|\.agent\.|sandbox_fusion": "agent loops and tools are not translated; give an environment `tools`",
+    r"fsdp|ulysses|strategy$|offload|micro_batch|padding|pad_to|fused|liger|tiled|compile|entropy_(from|check)|use_shm"
+    r"|calculate_|prefix_grouper|balance_batch|hybrid_engine|nccl|^actor_rollout_ref\.ref\.|log_prob_": (
+        "it sets how verl spends memory and time, and not the gradient"
+    ),
+    r"gen_batch|max_inflight|over_sample": "a batch is refilled in rounds of its own size",
+    rf"^{ACTOR}\.(shuffle|data_loader_seed)": "whole groups are dealt into updates by `seed`",
+    rf"^{OPTIM}\.": "[optim] has AdamW, warm-up and a decay towards 0, and no more",
+    r"checkpoint|resume|ckpt|hdfs|_data_dir|esi_": "checkpoints and rollouts go to run_dir, and a run resumes from there",
+    rf"^{ROLLOUT}\.val_kwargs\.do_sample": "the temperature decides whether evaluation is greedy",
+    rf"^{ROLLOUT}\.": "it sets up verl's inference server; see sampler.vllm_args",
+    rf"^{MODEL}\.(hf_config|tokenizer|custom_chat|external|override)|^data\.(tokenizer|trust_remote)": (
+        "the model, tokenizer and chat template load as saved; save your changes into a model folder"
+    ),
+    r"^data\.(\w+_max_samples|val_batch|validation_|dataloader|return_|filter_over|custom_cls|reward_fn|sampler|datagen"
+    r"|image|video|audio|mm_)": "data files are read whole, as chat prompts of text",
+    r"^reward\.(num_workers|reward_manager)": "rewards run in lossdsl's own workers",
+    r"^(ray_|transfer_queue|trainer\.(v1|ray_|device|use_legacy))": "it sets up verl's scheduler",
+}
+
+
+def why_left_behind(key: str) -> str:
+    if key in DEFAULTS:
+        return "it has no effect under the other settings"
+    known = (reason for pattern, reason in _REASONS.items() if re.search(pattern, key))
+    return next(known, "it is not a key that this importer knows of verl 0.9.1; check what it does in yours")
