@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import re
+import unicodedata
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -35,6 +36,11 @@ def _is_regex(_instance: object, _field: object, pattern: str) -> None:
         re.compile(pattern)
     except re.error as error:
         raise ValueError(f"is not a regular expression: {error}") from error
+
+
+def _canonical(text: str) -> str:
+    """Text that looks the same compares equal, however its accents and spaces were saved."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 @attrs.frozen
@@ -73,7 +79,7 @@ class _Comparison(Reward):
                 return 0.0
             answer = matches[-1][min(1, matches[-1].re.groups)] or ""
         truths = attempt.ground_truth if isinstance(attempt.ground_truth, list) else [attempt.ground_truth]
-        return max(self.compare(answer.strip(), truth) for truth in truths)
+        return max(self.compare(_canonical(answer), _canonical(t) if isinstance(t, str) else t) for t in truths)
 
     def compare(self, answer: str, truth: Any) -> float:
         raise NotImplementedError
@@ -89,7 +95,7 @@ class ExactMatch(_Comparison):
     def compare(self, answer: str, truth: Any) -> float:
         if type(truth) in (int, float) and re.fullmatch(r"-?\d{1,15}(\.\d+)?", answer):
             return float(float(answer) == truth)  # a data set's 42.0 is the answer 42
-        wanted = str(truth).strip()
+        wanted = str(truth)
         return float(answer.casefold() == wanted.casefold() if self.ignore_case else answer == wanted)
 
 
@@ -100,7 +106,7 @@ class Similarity(_Comparison):
     tag = "similarity"
 
     def compare(self, answer: str, truth: Any) -> float:
-        return difflib.SequenceMatcher(None, answer, str(truth).strip(), autojunk=False).ratio()
+        return difflib.SequenceMatcher(None, answer, str(truth), autojunk=False).ratio()
 
 
 @attrs.frozen

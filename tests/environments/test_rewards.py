@@ -29,6 +29,11 @@ def test_exact_match_takes_numbers_and_alternatives(tmp_path):
     assert [rollout.reward for rollout in rollouts] == [1, 1, 1, 1, 0, 0]
 
 
+def test_a_ground_truth_matches_however_its_accents_and_spaces_were_saved(tmp_path):
+    spec = dataset(tmp_path, {"prompt": "Q", "answer": "Zu\u0308rich\u00a0West"}, reward=(ExactMatch(),))
+    assert play(spec, "Z\u00fcrich West" + END)[0].reward == 1
+
+
 def test_math_verify_scores_through_the_worker(tmp_path):
     rows = [{"prompt": "Q", "answer": answer} for answer in (r"\frac{1}{2}", 0.5, r"So \boxed{2/4}.", "3")]
     rollouts = play_all(dataset(tmp_path, *rows, reward=(MathVerify(),), workers=1), Script(r"\boxed{0.5}" + END))

@@ -83,7 +83,7 @@ class Environment:
         stops, limit = self._rules.chat.stop_token_ids, self.spec.max_response_tokens
         request = Request([], limit, stops, seed, temperature, top_p, top_k, affinity=group_id)
         episode = Episode(self._rules, prompt, derive_seed(self._seed, number), sampler, request)
-        rollout = Rollout(rollout_id, group_id, self.spec.id, spans=episode.spans, temperature=temperature)
+        rollout = Rollout(rollout_id, group_id, self.spec.id, spans=[], temperature=temperature)
         rollout.info["prompt_index"] = number
         try:
             returned = await self._play(episode)
@@ -99,6 +99,7 @@ class Environment:
             if isinstance(cause, SamplerError):
                 raise cause from None
             rollout.error = str(cause) if isinstance(cause, Error) else f"the rollout loop {describe(cause)}"
+        rollout.spans = episode.spans
         rollout.stop_reason, rollout.policy_version = episode.stop_reason, episode.policy_version
         return rollout
 

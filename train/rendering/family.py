@@ -53,10 +53,12 @@ class FamilyFormat(ChatFormat):
             else ToolCall(fault=f"the tool call cannot be read ({call.status.replace('_', ' ')})")
             for call in parsed.tool_calls
         )
-        unread = [attempt.raw for attempt, call in zip(parsed.tool_calls, calls, strict=True) if call.fault]
-        content = "\n".join(filter(None, [parsed.content, *unread]))
-        readable = tuple(call for call in calls if not call.fault)
-        return Message("assistant", content, reasoning=parsed.reasoning_content, tool_calls=readable), calls
+        # Some families take a tool reply only after a call, so one that could not be read goes back as a call too.
+        kept = tuple(
+            ToolCall("unreadable", {"text": attempt.raw}) if call.fault else call
+            for attempt, call in zip(parsed.tool_calls, calls, strict=True)
+        )
+        return Message("assistant", parsed.content, reasoning=parsed.reasoning_content, tool_calls=kept), calls
 
     def _chat(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         chat = []
