@@ -6,6 +6,7 @@ from lossdsl.errors import Problem, SpecError, suggest
 from lossdsl.spec.documents import RECIPES, recipe_names
 
 SCHEMA_FILE = "lossdsl.schema.json"
+_SCHEMA_LINK = f"#:schema ./{SCHEMA_FILE}\n\n"
 
 # By table, keys that a starter adds to its recipe or changes in it.
 _RUN = {
@@ -56,10 +57,12 @@ def recipe_headline(name: str) -> str:
 
 def starter_spec(name: str) -> str:
     """The recipe written out, so that every line of it can be edited, with a run that fits a laptop."""
-    tables = [table.strip().split("\n") for table in re.split(r"^(?=\[)", recipe_text(name), flags=re.MULTILINE)]
+    if "[[envs]]" in (text := recipe_text(name)):  # it is a whole run already
+        return _SCHEMA_LINK + text
+    tables = [table.strip().split("\n") for table in re.split(r"^(?=\[)", text, flags=re.MULTILINE)]
     tables[0] += [
         "",
-        "# The model, batch and learning rate here are sized for a laptop; `lossdsl check` shows the objective.",
+        "# The model, batch and learning rate here are sized for a laptop.",
     ]
     for header, lines in (_RUN | _TEACHER if name == "opd" else _RUN).items():
         if (table := next((table for table in tables if table[0] == header or not header), None)) is None:
@@ -67,4 +70,4 @@ def starter_spec(name: str) -> str:
         keys = {line.split()[0] for line in lines}
         table[:] = [line for line in table if line.partition(" ")[0] not in keys] + lines
     body = "\n\n".join("\n".join(table) for table in tables)
-    return f"#:schema ./{SCHEMA_FILE}\n\n{body}\n\n{_ENVS.get(name, _ENVS['arithmetic'])}\n"
+    return f"{_SCHEMA_LINK}{body}\n\n{_ENVS.get(name, _ENVS['arithmetic'])}\n"

@@ -1,4 +1,4 @@
-"""Each term's gradient on one batch, for `lossdsl diff`. Only inner products are kept, and one gradient is in memory."""
+"""Each term's gradient on one batch, for `lossdsl diff`. One is in memory at a time, and the rest wait in a file."""
 
 import logging
 import tempfile
@@ -8,14 +8,15 @@ from typing import BinaryIO
 import attrs
 import numpy as np
 import torch
+import transformers
 
 from lossdsl.batch import Batch
 from lossdsl.errors import Error, ModelError
 from lossdsl.objective import Objective
-from lossdsl.rollouts import Rollout, Span
+from lossdsl.rollouts import Rollout
 from lossdsl.spec import Spec
 from lossdsl.spec.settings import ModelSettings
-from lossdsl.tokens import Floats
+from lossdsl.tokens import Floats, Mask, Tokens
 from lossdsl.train.model import Policy, load_policy
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class TermGradients:
 def term_gradients(objectives: Sequence[Objective], rollouts: list[Rollout], model: ModelSettings) -> TermGradients:
     """Takes the rollouts as one update. The first objective's spec says where the model runs."""
     spec = objectives[0].spec
+    transformers.utils.logging.disable_progress_bar()
     torch.manual_seed(spec.seed)  # adapters start at random
     policy = _load(attrs.evolve(model, aux_loss=0.0), spec)
     terms, tokens, losses = [], [], []
@@ -70,34 +72,28 @@ def _with_scores(rollouts: list[Rollout], objective: Objective, policy: Policy) 
     copies = [attrs.evolve(rollout, spans=[attrs.evolve(span) for span in rollout.spans]) for rollout in rollouts]
     scorers = {"old_logprobs": None, "old_entropy": None, "ref_logprobs": spec.reference}
     for field, scorer in (scorers | {"teacher_logprobs": spec.teacher}).items():
-        lacking = [
-            rollout
-            for rollout in copies
-            if field in spec.objective_of(rollout.env).needs and rollout.error is None and rollout.temperature > 0
-            if any(getattr(span, field) is None for span in rollout.spans if span.role != "template")
-        ]
-        if not lacking:
+        tokens = Tokens(copies)
+        reads = tokens.per_rollout([field in spec.objective_of(rollout.env).needs for rollout in copies])
+        if not (lacking := reads & tokens.trainable & ~np.isfinite(tokens.field(field))).any():
             continue
         if scorer is not None and scorer.name and not scorer.url:
             settings = attrs.evolve(policy.settings, name=scorer.name, lora=None)
-            _fill(lacking, field, _load(settings, spec, frozen=True))
+            _fill(copies, lacking, field, _load(settings, spec, frozen=True))
         elif field != "teacher_logprobs":  # prepare refuses a missing teacher, if a token needs it
             if field == "ref_logprobs":
                 logger.info("ref_logprobs that the rollouts lack come from the model itself, as at a run's start")
-            _fill(lacking, field, policy)
+            _fill(copies, lacking, field, policy)
     return copies
 
 
-def _fill(rollouts: list[Rollout], field: str, scorer: Policy) -> None:
-    for piece in scorer.plan(Batch.for_scoring(rollouts), 1, scorer.trainer.max_tokens)[0]:
+def _fill(rollouts: list[Rollout], lacking: Mask, field: str, scorer: Policy) -> None:
+    for piece in scorer.plan(Batch.for_scoring(rollouts, lacking), 1, scorer.trainer.max_tokens)[0]:
         logprobs, entropy = scorer.score(piece, entropy=field == "old_entropy")
-        values = np.zeros(len(piece))
+        tokens = Tokens(piece.rollouts)
+        values = tokens.field(field)
         values[piece.scored.numpy()] = (logprobs if entropy is None else entropy).cpu().numpy()
-        spans: list[Span] = [span for rollout in piece.rollouts for span in rollout.spans]
-        stops = np.cumsum([len(span.token_ids) for span in spans])
-        for span, own in zip(spans, np.split(values, stops[:-1]), strict=True):
-            if getattr(span, field) is None:
-                setattr(span, field, own.tolist())
+        for span, own in zip(tokens.spans, np.split(values, tokens.span_lengths.cumsum())[:-1], strict=True):
+            setattr(span, field, own.tolist())
 
 
 def _backward(policy: Policy, batch: Batch, objective: Objective, term: str) -> float:

@@ -1,11 +1,11 @@
 """The parts of an objective that did nothing on a batch, which is usually a misspelt name or a wrong bound."""
 
+import difflib
 from collections.abc import Iterator
 
 import numpy as np
 
 from lossdsl.annotation import Annotation
-from lossdsl.errors import suggest
 from lossdsl.filters import Filter
 from lossdsl.filters.spans import Flag, Role
 from lossdsl.parts import describe, walk
@@ -45,7 +45,7 @@ def _idle_filters(annotation: Annotation, name: str) -> Iterator[str]:
             if isinstance(inner, Filter):
                 kept = among & inner(tokens, among)
                 if not kept.any():
-                    yield f"{name}: the filter {describe(inner)} matches none of the {among.sum():,} tokens that reach it"
+                    yield f"{name}: the filter {describe(inner)} matches nothing, of {among.sum():,} tokens"
                 if inner is part:
                     mask &= ~among | kept
 
@@ -67,5 +67,5 @@ def _absent_names(annotation: Annotation) -> Iterator[str]:
                     wanted += [(term.name, "flag", flag) for flag in part.flags]
     for owner, kind, name in wanted:
         if name not in seen[kind]:
-            hint = f"; {suggest(name, seen[kind])}" if seen[kind] else ""
-            yield f"{owner}: no span has the {kind} {name!r}{hint if 'did you mean' in hint else ''}"
+            hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, seen[kind], n=1))
+            yield f"{owner}: no span has the {kind} {name!r}{hint}"

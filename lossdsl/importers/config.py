@@ -27,7 +27,7 @@ class Config:
     entries: dict[str, Entry]
     defaults: Mapping[str, Any]
     read: set[str] = attrs.Factory(set)
-    problems: list[Problem] = attrs.Factory(list)
+    problems: dict[str, Problem] = attrs.Factory(dict)  # the first for each key
     notes: list[Problem] = attrs.Factory(list)  # on what is carried over in part, or not at all
     _resolved: dict[str, Any] = attrs.Factory(dict)
 
@@ -96,8 +96,7 @@ class Config:
         return table
 
     def refuse(self, key: str, cause: str) -> None:
-        if (problem := self._problem(key, cause)).key not in {problem.key for problem in self.problems}:
-            self.problems.append(problem)
+        self.problems.setdefault(key, self._problem(key, cause))
 
     def note(self, key: str, cause: str) -> None:
         self.read.add(key)
@@ -105,7 +104,7 @@ class Config:
 
     def raise_if_refused(self) -> None:
         if self.problems:
-            raise SpecError(*by_place(self.problems))
+            raise SpecError(*by_place(self.problems.values()))
 
     def _problem(self, key: str, cause: str) -> Problem:
         if key in self.entries:
@@ -158,6 +157,7 @@ class Config:
             target = ".".join([*key.split(".")[:-dots], target[dots:]])
         if target not in self.entries and target not in self.defaults:
             raise _Unresolved(f"${{{expression[:80]}}} is not a single value of this file")
+        self.read.add(target)
         return self._lookup(target, depth + 1)
 
 

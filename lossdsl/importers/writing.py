@@ -17,16 +17,16 @@ def spec_text(tables: dict[str, Any]) -> str:
 
 def _pairs(table: dict[str, Any]) -> list[str]:
     return [
-        f"{tomli_w.dumps({str(key): 0}).removesuffix(' = 0' + chr(10))} = {_inline(value)}"
+        f"{tomli_w.dumps({str(key): 0}).removesuffix(' = 0' + chr(10))} = {inline(value)}"
         for key, value in table.items()
         if value is not None
     ]
 
 
-def _inline(value: Any) -> str:
+def inline(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{ {', '.join(_pairs(value))} }}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_inline, value))}]"
+        return f"[{', '.join(map(inline, value))}]"
     text = tomli_w.dumps({"key": value}).removeprefix("key = ").removesuffix("\n")
     return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in text)

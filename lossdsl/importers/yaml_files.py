@@ -13,6 +13,7 @@ from lossdsl.errors import Problem, SpecError
 MAX_CHARACTERS = 2**18
 MAX_VALUES = 100_000  # with every alias expanded
 MAX_DEPTH = 32
+MAX_WORD = 256  # characters in a dotted key or a number
 
 
 @attrs.frozen
@@ -79,6 +80,8 @@ def _check_expansion(root: yaml.Node) -> None:
         if depth > MAX_DEPTH:
             raise ValueError(f"nests deeper than the limit of {MAX_DEPTH}")
         if isinstance(node, yaml.ScalarNode):
+            if node.tag.endswith((":int", ":float")) and len(node.value) > MAX_WORD:
+                raise ValueError(f"a number is longer than the limit of {MAX_WORD} characters")
             count += len(node.value) // 100  # a long string under many aliases is as heavy as many values
         else:
             children = (
@@ -91,6 +94,8 @@ def _check_expansion(root: yaml.Node) -> None:
 
 
 def _entries(loader: _Loader, node: yaml.Node, place: Entry) -> Iterator[Entry]:
+    if len(place.key) > MAX_WORD or place.key.count(".") > MAX_DEPTH:
+        raise ValueError(f"a key is past the limit of {MAX_WORD} characters or {MAX_DEPTH} levels")
     if not isinstance(node, yaml.MappingNode):
         yield attrs.evolve(place, value=loader.construct_object(node, deep=True))  # type: ignore[no-untyped-call]
         return

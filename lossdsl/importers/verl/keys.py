@@ -90,38 +90,48 @@ REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
     ("trainer.val_only", _OFF, "import it without, and then run lossdsl eval"),
 ]
 
-# Why any other key is left behind. The first pattern that is found wins.
+_UNKNOWN = "it is not a key that this importer knows of verl 0.9.1; check what it does in yours"
+# Why any other key is left behind, with a pattern for the keys. The first that is found wins.
 _REASONS = {
-    r"^(hydra|defaults)\b|_target_$": "it belongs to Hydra",
-    r"profil|prometheus|\.trace\.|^skip\.|log_stats|metrics_interval|\.log$|^trainer\.log_val": "it is for diagnosis",
-    r"\.(megatron|mcore|veomni|torchtitan)\b|^model_engine": "lossdsl trains with FSDP and no other parallelism",
-    r"^critic\.|critic_ckpt|^algorithm\.lam$": "there is no critic",
-    r"^(distillation|algorithm\.(kl_|pf_ppo))|^(reward\.)?reward_model\.|policy_loss\.(\w+_cov|ppo_kl)|\.(mtp|qat|lora)\b": (
-        "it belongs to a feature that is off"
+    "it belongs to Hydra": r"^(hydra|defaults)\b|_target_$",
+    "there is no critic": r"^critic\.|critic_ckpt|^algorithm\.lam$",
+    "it belongs to a feature that is off": (
+        r"^(distillation|algorithm\.(kl_penalty|kl_ctrl|pf_ppo)|(reward\.)?reward_model)\b"
+        r"|policy_loss\.(clip_cov|kl_cov|ppo_kl)|\.(mtp|qat|lora)\b"
     ),
-    r"tool|\.multi_turn\.|\.agent\.|sandbox_fusion": "agent loops and tools are not translated; give an environment `tools`",
-    r"fsdp|ulysses|strategy$|offload|micro_batch|padding|pad_to|fused|liger|tiled|compile|entropy_(from|check)|use_shm"
-    r"|calculate_|prefix_grouper|balance_batch|hybrid_engine|nccl|^actor_rollout_ref\.ref\.|log_prob_": (
-        "it sets how verl spends memory and time, and not the gradient"
+    "a batch is refilled in rounds of its own size": r"\.(gen_batch_size|max_inflight_gen_batches|over_sample_rate)$",
+    "it repeats another key": rf"^{ACTOR}\.(rollout_n|policy_loss\.rollout_correction)$",
+    "whole groups are dealt into updates by `seed`": rf"^{ACTOR}\.(shuffle|data_loader_seed)$",
+    "it is for diagnosis": r"profiler|npu_profile|prometheus|\.trace\.|^skip\.|log_stats|\.log$|^trainer\.log_val",
+    _UNKNOWN: r"^algorithm\.|\.policy_loss\.",  # a fork's key here is likely to matter, whatever words it holds
+    "lossdsl trains with FSDP and no other parallelism": r"\.(megatron|mcore|veomni|torchtitan)\b|^model_engine",
+    "agent loops and tools are not translated; give an environment `tools`": (
+        r"tool_config_path|function_tool_path|\.multi_turn\.|\.agent\.|sandbox_fusion"
     ),
-    r"gen_batch|max_inflight|over_sample": "a batch is refilled in rounds of its own size",
-    rf"^{ACTOR}\.(shuffle|data_loader_seed)": "whole groups are dealt into updates by `seed`",
-    rf"^{OPTIM}\.": "[optim] has AdamW, warm-up and a decay towards 0, and no more",
-    r"checkpoint|resume|ckpt|hdfs|_data_dir|esi_": "checkpoints and rollouts go to run_dir, and a run resumes from there",
-    rf"^{ROLLOUT}\.val_kwargs\.do_sample": "the temperature decides whether evaluation is greedy",
-    rf"^{ROLLOUT}\.": "it sets up verl's inference server; see sampler.vllm_args",
-    rf"^{MODEL}\.(hf_config|tokenizer|custom_chat|external|override)|^data\.(tokenizer|trust_remote)": (
-        "the model, tokenizer and chat template load as saved; save your changes into a model folder"
+    "it sets how verl spends memory and time": (
+        r"fsdp|ulysses|actor\.strategy$|offload|micro_batch|remove_padding|pad_to_length|fused_kernel|liger|tiled_mlp"
+        r"|torch_compile|entropy_(from_logits|checkpointing)|use_shm|calculate_(entropy|sum_pi)|prefix_grouper"
+        r"|balance_batch|hybrid_engine|nccl|^actor_rollout_ref\.ref\.|log_prob_(use_dynamic|max_token)"
     ),
-    r"^data\.(\w+_max_samples|val_batch|validation_|dataloader|return_|filter_over|custom_cls|reward_fn|sampler|datagen"
-    r"|image|video|audio|mm_)": "data files are read whole, as chat prompts of text",
-    r"^reward\.(num_workers|reward_manager)": "rewards run in lossdsl's own workers",
-    r"^(ray_|transfer_queue|trainer\.(v1|ray_|device|use_legacy))": "it sets up verl's scheduler",
+    "[optim] has AdamW, warm-up and a decay towards 0, and no more": rf"^{OPTIM}\.",
+    "checkpoints and rollouts go to run_dir, and a run resumes from there": (
+        r"actor\.checkpoint\.|^trainer\.\w*(checkpoint|resume|ckpt|hdfs|_data_dir|esi_)"
+    ),
+    "the temperature decides whether evaluation is greedy": rf"^{ROLLOUT}\.val_kwargs\.do_sample",
+    "verl's inference server is not set up here; see sampler.vllm_args": rf"^{ROLLOUT}\.",
+    "the model, tokenizer and chat template load as saved; save your changes into a model folder": (
+        rf"^{MODEL}\.(hf_config|tokenizer|custom_chat|external|override)|^data\.(tokenizer|trust_remote)"
+    ),
+    "data files are read whole, as chat prompts of text": (
+        r"^data\.(\w+_max_samples|val_batch|validation_|dataloader|return_|filter_over|custom_cls|reward_fn|sampler"
+        r"|datagen|image|video|audio|mm_)"
+    ),
+    "rewards run in lossdsl's own workers": r"^reward\.(num_workers|reward_manager)",
+    "it sets up verl's scheduler": r"^(ray_|transfer_queue|trainer\.(v1|ray_|device|use_legacy))",
 }
 
 
 def why_left_behind(key: str) -> str:
     if key in DEFAULTS:
         return "it has no effect under the other settings"
-    known = (reason for pattern, reason in _REASONS.items() if re.search(pattern, key))
-    return next(known, "it is not a key that this importer knows of verl 0.9.1; check what it does in yours")
+    return next((reason for reason, pattern in _REASONS.items() if re.search(pattern, key)), _UNKNOWN)

@@ -140,7 +140,6 @@ def read_env_defaults(config: Config) -> Table:
 
 
 def _length(config: Config, kind: str) -> int:
-    config.read.add(f"data.max_{kind}_length")
     return config.whole(config.written(f"{ROLLOUT}.{kind}_length", f"data.max_{kind}_length"))
 
 

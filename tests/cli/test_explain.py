@@ -1,0 +1,121 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.cli.samples import HOSTILE, episode, write_samples
+
+
+def hostile_samples():
+    first = episode("a" + HOSTILE, 1, flags=[HOSTILE], text=HOSTILE + "\nforged  env shell")
+    return write_samples(first, episode("a_g1", 0, tool=HOSTILE), episode("a_g2", None, error=HOSTILE))
+
+
+def test_json_has_a_line_for_every_rollout(cli):
+    good, penalised, failed, tied, dropped = map(
+        json.loads, cli("explain", *write_samples(), "--json").out.splitlines()
+    )
+    assert penalised == {
+        "id": "a_g1",
+        "token_ids": [1, 2, 3, 4, 9, 6, 7, 8, 10],
+        "advantage": -0.5,
+        "token_advantages": [-0.5, -0.5, -0.5, -5, -5, -0.5, -0.5, -0.5, -0.5],
+        "dropped": None,
+        "filtered_by": None,
+        "rl_mask": [0, 0, 0, 1, 1, 0, 0, 0, 1],
+        "rl_weight": [0, 0, 0, -5, -5, 0, 0, 0, -0.5],
+        "echo_mask": [0, 0, 0, 0, 0, 1, 1, 1, 0],
+        "echo_weight": [0, 0, 0, 0, 0, 0.25, 0.25, 0.25, 0],
+    }
+    assert good["rl_weight"] == [0, 0, 0, 0.5, 0.5, 0, 0, 0, 0.5]
+    assert (failed["advantage"], failed["dropped"]) == (None, "error: timed out")
+    assert (tied["dropped"], tied["filtered_by"], sum(tied["echo_mask"])) == (None, "zero_advantage", 3)
+    assert (dropped["dropped"], dropped["echo_mask"]) == ("zero_advantage", [False] * 9)
+
+
+def test_text_says_what_trains_and_why_not(cli):
+    out = cli("explain", *write_samples()).out
+    assert "assistant │ ls\n            └ rl -5 on 2 tokens  flag invalid_tool_call" in out
+    assert "a_g2  env shell  no reward  dropped: error: timed out" in out
+    assert "out of the primary: zero_advantage" in out
+    assert "3 of 5 rollouts train: rl 6 tokens, echo 9 tokens" in out
+
+
+def test_a_span_that_trains_unevenly_is_shown_by_token(cli):
+    out = cli("explain", *write_samples(), 'losses.rl.filters={ type = "logprob", max = -4.2 }').out
+    assert "│ ls\n            │ <4>⟦rl: <9>⟧\n            └ rl +0.5 on 1 of 2 tokens" in out
+
+
+@pytest.mark.parametrize(
+    ("override", "note"),
+    [
+        (
+            'envs.shell.loss_overrides.echo.tool_names=["bash", "bsh"]',
+            "no span has the tool 'bsh'; did you mean 'bash'",
+        ),
+        ("advantage.penalties.rude=-1", "penalties: no span has the flag 'rude'"),
+        ('losses.rl.filters={ type = "reward", min = 2 }', "rl: the filter reward(min=2.0) matches nothing"),
+        ('losses.rl.filters={ type = "not", filter = { type = "turn", first = 5 } }', "turn(first=5) matches nothing"),
+        ("envs.shell.loss_overrides.echo.alpha=0", "echo: every weight is 0"),
+    ],
+)
+def test_points_out_what_matches_nothing(cli, override, note):
+    files = write_samples(episode("a_g0", 1), episode("a_g1", 0, flags=["invalid_tool_call"]))
+    assert "note:" not in cli("explain", *files).out
+    assert note in cli("explain", *files, override).out
+    assert note in cli("explain", *files, override, "--json").err
+
+
+def test_a_terminal_gets_colours_and_none_of_the_models_codes(cli, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm-256color")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    out = cli("explain", *hostile_samples()).out
+    assert re.search(r"48;5;(\d+)mdone", out)[1] != re.search(r"48;5;(\d+)ma.py", out)[1]
+    plain = re.sub(r"\x1b\[[\d;]+m", "", out)
+    assert plain.replace("\n", "").isprintable()
+    assert "\\x1b[2J\\x9b1m\\x07\\r [bold]x[/]" in plain
+    assert "│ forged" in plain
+
+
+def test_a_model_that_is_not_here_falls_back_to_the_spans_text(cli):
+    outcome = cli("explain", *write_samples(), "model.name=./absent")
+    assert "no tokenizer.json" in outcome.err
+    assert "list the files" in outcome.out
+
+
+def test_the_page_holds_no_markup_of_the_models(cli):
+    cli("explain", *hostile_samples(), "--html", "page.html")
+    page = Path("page.html").read_text("utf-8")
+    assert (page.count("</script>"), page.count("<img"), page.count("<!--"), page.count("://")) == (2, 0, 0, 0)
+
+
+@pytest.mark.parametrize("target", ["rollouts.jsonl", "run.toml", "absent/page.html", "."])
+def test_a_bad_place_for_the_page_is_refused(cli, target):
+    files = write_samples()
+    before = [Path(file).read_bytes() for file in files]
+    assert target in cli("explain", *files, "--html", target, status=2).err
+    assert [Path(file).read_bytes() for file in files] == before
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_page_works_in_a_browser(cli):
+    playwright = pytest.importorskip("playwright.sync_api")
+    cli("explain", *hostile_samples(), "--html", "page.html")
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(Path("page.html").absolute().as_uri())
+        assert (page.title(), page.locator("img").count()) == ("lossdsl explain", 0)
+        assert page.locator(".assistant .token").first.text_content().startswith("</script><img src=x")
+        page.locator(".tool .token").first.hover()
+        assert page.locator("#detail span").all_text_contents() == ["tokens", "3", "echo weight", "+0.25"]
+        assert page.locator(".trained").count() == 5
+        page.uncheck("input[name=rl]")
+        assert page.locator(".trained").all_text_contents() == ["a.py"]
+        page.uncheck("#show-dropped")
+        assert page.locator("article:visible").count() == 2
+        assert errors == []

@@ -1,0 +1,145 @@
+"""An imported config must give the gradient that verl's own functions gave."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tomli
+import torch
+
+import lossdsl
+from lossdsl.importers.verl import import_verl
+from lossdsl.importers.verl.keys import ACTOR, CORRECTION, DEFAULTS, OVERLONG, ROLLOUT
+
+CONFIG = Path(__file__).with_name("verl.yaml")
+CASES = {
+    case["id"]: case | {"inputs": file["inputs"][case["inputs"]]}
+    for path in sorted(Path(__file__).parents[1].glob("vectors/*.json"))
+    for file in [json.loads(path.read_text())]
+    for case in file["cases"]
+    if case["peer"] == "verl"
+}
+KEYS = {key.rpartition(".")[2]: key for key in DEFAULTS}
+# In a group of one, verl's advantage is the reward, which is how a case's own advantages get in.
+PLAIN = {f"{ROLLOUT}.n": 1, "algorithm.filter_groups.enable": False, f"{CORRECTION}.rollout_is": None}
+REFUSED = ("batch_normalize", "_cov", "verl.gae", "verl.remax", "optimal_token", "verl.reinforce_pp")
+
+
+def settings_of(case):
+    params = case["params"]
+    settings = {} if "adv_estimator" in params else dict(PLAIN)
+    settings |= {KEYS[name]: value for name, value in params.items() if name in KEYS}
+    if params.get("loss_mode") == "bypass_mode":
+        settings[f"{CORRECTION}.bypass_mode"] = True
+    return settings
+
+
+def imported(settings):
+    text = import_verl(CONFIG, [f"{key}={json.dumps(value)}" for key, value in settings.items()]).text
+    tables = tomli.loads(text)
+    del tables["env_defaults"]["reward"]
+    return lossdsl.compile(lossdsl.load(tables))
+
+
+def rollouts_of(inputs, *, own_advantages):
+    for row, length in enumerate(inputs["lengths"]):
+        spans = [lossdsl.Span("user", [0])]
+        for sampled, run in itertools.groupby(range(length), inputs["mask"][row].__getitem__):
+            cells = list(run)
+            names = {"logprobs": "rollout_logprobs", "old_logprobs": "old_logprobs", "ref_logprobs": "ref_logprobs"}
+            scores = {field: np.take(inputs[name][row], cells) for field, name in names.items() if name in inputs}
+            ids = [row * len(inputs["mask"][row]) + cell for cell in cells]  # each token's place in the inputs
+            spans.append(lossdsl.Span("assistant" if sampled else "tool", ids, bool(sampled), **scores))
+        reward = inputs["advantages"][row][0] if own_advantages else inputs["rewards"][row]
+        group = 0 if own_advantages else inputs.get("group", [0] * 8)[row]
+        parts = dict(zip("ab", inputs["reward_components"][row], strict=True)) if "reward_components" in inputs else {}
+        yield lossdsl.Rollout(str(row), str(group), "code_train", reward, parts, spans=spans)
+
+
+def gradients(case, settings=(), extra=()):
+    inputs, objective = case["inputs"], imported(settings_of(case) | dict(settings))
+    batch = objective.prepare([*rollouts_of(inputs, own_advantages="adv_estimator" not in case["params"]), *extra])
+    live = [torch.tensor(inputs[name], dtype=torch.float64, requires_grad=True) for name in ("logprobs", "entropy")]
+    loss = objective(batch, *(values.flatten()[batch.token_ids] for values in live)).loss
+    return dict(zip(("grad", "grad_entropy"), torch.autograd.grad(loss, live, materialize_grads=True), strict=True))
+
+
+def assert_close(found, case, scale=1.0):
+    for name in found.keys() & case["expected"].keys():
+        np.testing.assert_allclose(found[name], np.array(case["expected"][name]) * scale, rtol=1e-6, atol=1e-8)
+    assert found["grad"].any()
+
+
+LOSS_CASES = [
+    name
+    for name, case in CASES.items()
+    if "loss_mode" in case["params"] and not any(word in name for word in (*REFUSED, "token_advantages", "distill"))
+]
+
+
+@pytest.mark.parametrize("name", LOSS_CASES)
+def test_gives_verls_gradient(name):
+    assert_close(gradients(CASES[name]), CASES[name])
+
+
+def test_the_cases_include_the_configs_own_algorithm():
+    assert "verl.gspo.token_tis.grpo_no_std" in LOSS_CASES
+
+
+@pytest.mark.parametrize("drops_groups", [False, True])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("verl.kl.")])
+def test_gives_verls_kl_gradient(name, drops_groups):
+    case = CASES[name]
+    settings = {f"{ACTOR}.kl_loss_type": case["params"]["kl_penalty"], f"{ACTOR}.kl_loss_coef": 1}
+    settings |= {"algorithm.filter_groups.enable": drops_groups, f"{ACTOR}.policy_loss.loss_mode": "gpg"}
+    on, off = (gradients(case, settings | {f"{ACTOR}.use_kl_loss": used})["grad"] for used in (True, False))
+    assert_close({"grad": on - off}, case)
+
+
+@pytest.mark.parametrize("name", ["verl.ppo_kl_entropy", "verl.gspo_kl_entropy"])
+def test_a_filtered_group_leaves_the_kl_and_entropy_terms_too(name):
+    flat = list(rollouts_of(CASES[name]["inputs"], own_advantages=True))[:2]
+    for rollout in flat:
+        rollout.group_id, rollout.reward = "flat", 1.0
+    assert_close(gradients(CASES[name], {"algorithm.filter_groups.enable": True}, flat), CASES[name])
+
+
+@pytest.mark.parametrize("name", [name for name in LOSS_CASES if "mask" in CASES[name]["expected"]])
+def test_the_v1_trainer_keeps_rejected_tokens_in_the_denominator(name):
+    case = CASES[name]
+    kept = np.array(case["expected"]["mask"])
+    assert_close(gradients(case, {"trainer.use_v1": True}), case, kept.sum() / np.sum(case["inputs"]["mask"]))
+    by_row = gradients(case, {"trainer.use_v1": True, f"{ACTOR}.loss_agg_mode": "seq-mean-token-mean"})
+    assert_close(by_row, case, kept.sum() / kept.sum(1, keepdims=True).clip(min=1) / len(kept))
+
+
+def test_the_veto_rejects_a_rollout_for_one_unlikely_token():
+    case = CASES["verl.is.token.truncate"]
+    mask = np.array(case["inputs"]["mask"])
+    ratio = np.exp(np.subtract(case["inputs"]["old_logprobs"], case["inputs"]["rollout_logprobs"]))
+    lowest = np.where(mask, ratio, np.inf).min(1, keepdims=True)
+    kept = mask * (lowest >= np.median(lowest))
+    found = gradients(case, {f"{CORRECTION}.rollout_token_veto_threshold": np.median(lowest)})
+    assert 0 < kept.sum() < mask.sum()
+    assert_close(found, case, kept * mask.sum() / kept.sum())
+
+
+@pytest.mark.parametrize(
+    "name", ["grpo", "dr_grpo", "rloo", "opo", "passk", "passk.no_std", "reinforce_pp_baseline", "gdpo"]
+)
+def test_gives_verls_advantages(name):
+    case = CASES[f"verl.{name}"]
+    settings = settings_of(case) | {"algorithm.filter_groups.enable": False, "algorithm.gdpo_reward_keys": ["a", "b"]}
+    annotation = imported(settings).annotate(rollouts_of(case["inputs"], own_advantages=False))
+    expected = np.ravel(case["expected"]["advantages"])[annotation.tokens.token_ids[annotation.masks["rl"]]]
+    np.testing.assert_allclose(annotation.weights["rl"], expected, rtol=1e-6, atol=1e-8)
+
+
+def test_gives_verls_overlong_penalty():
+    case = CASES["verl.overlong"]
+    settings = PLAIN | {"reward_model.reward_manager": "dapo", "reward.reward_kwargs.max_resp_len": 10}
+    settings[OVERLONG] = {"enable": True, **case["params"]["overlong_buffer"]}
+    annotation = imported(settings).annotate(rollouts_of(case["inputs"], own_advantages=False))
+    np.testing.assert_allclose(annotation.rollout_advantage, case["expected"]["rewards"], atol=1e-6)
