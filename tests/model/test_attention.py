@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
 from lossdsl.train.model import probe, sharding, tiled, varlen
 from tests.model.helpers import (
@@ -87,14 +87,15 @@ def test_device_check_reports_a_kernel_that_is_wrong(flash_on_cpu, monkeypatch):
 
 def test_blocks_compile_once_for_all_shapes(objective, flash_on_cpu):
     torch._dynamo.reset()
-    model, compiler = tiny_model(), CompileCounterWithBackend("aot_eager")
+    counters.clear()
+    model = tiny_model()
     policy = make_policy(model)
     names = list(policy.state_dict())
     policy._flash = True
-    sharding.wrap_blocks(sharding.find_blocks(policy.model), recompute=True, compile_backend=compiler)
+    sharding.wrap_blocks(sharding.find_blocks(policy.model), recompute=True, compile_backend="aot_eager")
     for groups in (2, 0, 1, 3):
         batch = objective.prepare(make_rollouts(groups, seed=groups))
         found = policy_gradients(policy, [batch], objective)
     assert_same_gradients(found, gradients_alone(model, batch, objective))
-    assert compiler.frame_count == 1
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
     assert list(policy.state_dict()) == names

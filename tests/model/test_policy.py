@@ -82,6 +82,13 @@ def test_packed_neighbours_do_not_leak(name):
         torch.testing.assert_close(policy.score(scoring_batch(neighbour, [4, 5, 6, 7]))[0][-3:], alone)
 
 
+def test_dynamic_rotary_embedding_forgets_a_longer_rollout():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    policy = make_policy(tiny_model(rope_parameters=rope, max_position_embeddings=4))
+    alone = policy.score(scoring_batch(range(10)))[0]
+    assert torch.equal(policy.score(scoring_batch(range(40), range(10)))[0][-9:], alone)
+
+
 def test_tokens_beyond_the_window_have_no_effect():
     policy = make_policy(tiny_model("mistral", num_hidden_layers=1, sliding_window=2))
     first, second = policy.score(scoring_batch([1, 2, 3, 4, 5], [9, 2, 3, 4, 5]))[0].view(2, 4)
@@ -166,6 +173,18 @@ def test_unloadable_models_are_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(ModelError, match="cannot load"):
         load(tmp_path)
+
+
+def test_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(ModelError, match="not causal"):
+        Policy(tiny_model("bert"))
+
+
+def test_scoring_leaves_the_weights_alone():
+    model = tiny_model("rwkv", rescale_every=1, attention_hidden_size=64)
+    policy = make_policy(model)
+    policy.score(scoring_batch([1, 2, 3]))
+    torch.testing.assert_close(policy.model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_token_beyond_the_vocabulary_is_named():

@@ -65,7 +65,7 @@ class Body:
         if group is not None:
             torch.distributed.all_reduce(passes, torch.distributed.ReduceOp.MAX, group)
         inputs = [feed.ids[path] for path in paths] + [FILLER.ids] * (int(passes) - len(paths))
-        values, losses = zip(*map(self._run, inputs), strict=True)
+        values, losses = zip(*map(self._run_alone, inputs), strict=True)
         rows, count = np.zeros_like(feed.ids), 0
         for path in paths:
             rows[path] = np.arange(count, count + len(path))
@@ -74,6 +74,13 @@ class Body:
             return States(torch.cat(values), rows)
         shares = [len(path) / count for path in paths] + [0.0] * (len(inputs) - len(paths))
         return States(torch.cat(values), rows, torch.stack(losses) @ losses[0].new_tensor(shares))
+
+    def _run_alone(self, token_ids: Ints) -> tuple[Tensor, Tensor | None]:
+        # A dynamic rotary embedding keeps the frequencies of the longest input so far, until it sees a short one.
+        for module in self.model.modules():
+            if vars(module).get("rope_type") == "dynamic":
+                module(torch.zeros(1, device=self.device), torch.zeros(1, 1, dtype=torch.long, device=self.device))
+        return self._run(token_ids)
 
     def _run(self, token_ids: Ints, **inputs: Any) -> tuple[Tensor, Tensor | None]:
         inputs |= {"input_ids": to_device(token_ids, self.device)[None], "use_cache": False, "return_dict": True}

@@ -53,10 +53,8 @@ class Policy(nn.Module):
         self.device, self.compute_dtype = torch.device("cpu"), torch.float32
         self._group: ProcessGroup | None = None
         self._flash = False
-        nn.Module.to(model, self.device, torch.float32).eval()
-        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the default, SDPA, has no soft-cap
-        self._vocabulary = len(model.get_input_embeddings().weight)
+        _make_trainable(model)
+        self._vocabulary = probe.vocabulary_size(model)
         self._max_positions = probe.find_position_limit(model)
         if settings.aux_loss and not probe.has_balancing_loss(model):
             raise ModelError(f"model.aux_loss is set, but {type(model).__name__} has no balancing loss for experts")
@@ -153,12 +151,9 @@ class Policy(nn.Module):
                 fp32_logits=head.fp32_logits or None,
             )
         else:
-            scored = to_device(batch.scored, self.device)
-            scores = self._from_states(batch, states, "entropy" in objective.needs)
-            spread = [
-                None if part is None else part.new_zeros(len(batch)).index_put((scored,), part) for part in scores
-            ]
-            output = objective(batch, *spread)
+            logprobs, entropy = self._from_states(batch, states, "entropy" in objective.needs)
+            per_token = partial(logprobs.new_zeros(len(batch)).index_put, (to_device(batch.scored, self.device),))
+            output = objective(batch, per_token(logprobs), None if entropy is None else per_token(entropy))
         if states.balancing_loss is not None:
             aux_loss = states.balancing_loss * (self.settings.aux_loss * _share_of_update(batch))
             metrics = output.metrics | {"aux_loss": aux_loss.detach() / batch.totals.updates}
@@ -234,6 +229,18 @@ class Policy(nn.Module):
         if gathered is not None:
             self._blueprint.export(gathered, Path(folder))
             weights.copy_tokenizer(self.model.name_or_path, Path(folder), self.settings.trust_remote_code)
+
+
+def _make_trainable(model: transformers.PreTrainedModel) -> None:
+    if getattr(model, "is_quantized", False):
+        raise ModelError(f"the model {model.name_or_path!r} is quantized; use a checkpoint in fp32, bf16 or fp16")
+    nn.Module.to(model, "cpu", torch.float32).eval()
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default, SDPA, has no soft-cap
+    if hasattr(model.config, "rescale_every"):
+        model.config.rescale_every = 0  # in evaluation mode RWKV would divide its weights in place, for fp16's sake
+    if not probe.is_causal(model):
+        raise ModelError(f"{type(model).__name__} is not causal: its predictions depend on later tokens")
 
 
 def _share_of_update(batch: Batch) -> float:

@@ -1,7 +1,7 @@
 """Finds out, from a model's config and by running it on a few tokens, what it does and which path can serve it."""
 
 import math
-from typing import Literal
+from typing import Literal, cast
 
 import attrs
 import numpy as np
@@ -38,6 +38,10 @@ class LogitTransform:
 
     scale: float
     softcap: float | None
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    return len(cast(nn.Embedding, model.get_input_embeddings()).weight)
 
 
 @torch.no_grad()
@@ -84,6 +88,14 @@ def has_balancing_loss(model: PreTrainedModel) -> bool:
 
 
 @torch.no_grad()
+def is_causal(model: PreTrainedModel) -> bool:
+    """transformers also offers encoders as causal models, and they would learn to read the answer."""
+    ids = torch.arange(3, 9)[None] % vocabulary_size(model)
+    first, second = (model(input_ids=text, use_cache=False).logits[0, :3] for text in (ids, ids[:, [0, 1, 2, 0, 0, 0]]))
+    return _relative_error(first.softmax(-1), second.softmax(-1)) < _FP32_TOLERANCE
+
+
+@torch.no_grad()
 def choose_path(model: PreTrainedModel, transform: LogitTransform | None) -> ComputePath:
     """Leaves the model's attention set for the path that it returns."""
     if transform is None:
@@ -91,7 +103,7 @@ def choose_path(model: PreTrainedModel, transform: LogitTransform | None) -> Com
     if reason := _ruled_out_by_config(model):
         return ComputePath("plain", reason)
     ordinary = model.config._attn_implementation
-    feed, body = _branching_feed(model.get_input_embeddings().weight.shape[0], stretch=3), Body(model, _CPU)
+    feed, body = _branching_feed(vocabulary_size(model), stretch=3), Body(model, _CPU)
     plain = body.on_paths(feed)
     try:
         model.set_attn_implementation(FOREST_ATTENTION)

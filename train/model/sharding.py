@@ -1,8 +1,9 @@
 """Prepares a model's blocks, shards them with FSDP2, and works on the shards."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -36,10 +38,16 @@ def wrap_blocks(blocks: Iterable[nn.Module], recompute: bool, compile_backend: s
     """
     for block in blocks:
         if compile_backend:
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _BLOCK_VARIANTS)
-            block.forward = torch.compile(block.forward, backend=compile_backend, dynamic=True)
+            block.forward = partial(_for_any_shape, torch.compile(block.forward, backend=compile_backend, dynamic=True))
         if recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+
+
+def _for_any_shape(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """By default, sizes that happen to be equal in the first batch are assumed equal in all, until a recompile."""
+    any_shape = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    with any_shape, torch._dynamo.config.patch(recompile_limit=_BLOCK_VARIANTS):
+        return compiled(*args, **kwargs)
 
 
 def shard(root: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, offload: bool) -> None:

@@ -14,7 +14,8 @@ from torch import Tensor
 from lossdsl.tokens import Ints
 from lossdsl.train.model.forest import Forest
 
-_KEYS_PER_TILE = 128  # short, because the CPU kernel skips little of a causal tile's upper triangle
+_KEYS_PER_TILE = 256  # short, because the CPU kernel skips little of a causal tile's upper triangle
+_KEYS_PER_MIXED_TILE = 64
 _ROWS_PER_TILE = 8192  # bounds the memory of masks and scores
 _SHORT_SEGMENT = 24  # below this, neighbours share a masked tile: a call costs more than the wasted scores
 _MASKED = -1e30  # finite, so that a row which sees none of a tile's keys gets weight 0 rather than NaN
@@ -41,7 +42,7 @@ def _key_stretches(forest: Forest) -> list[tuple[int, int, bool]]:
     after_short = False
     for start, stop in zip(forest.starts.tolist(), forest.stops.tolist(), strict=True):
         short = stop - start < _SHORT_SEGMENT
-        if short and after_short and stop - stretches[-1][0] <= _KEYS_PER_TILE // 2:
+        if short and after_short and stop - stretches[-1][0] <= _KEYS_PER_MIXED_TILE:
             stretches[-1] = (stretches[-1][0], stop, True)
         else:
             pieces = -((start - stop) // _KEYS_PER_TILE)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 import torch
@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -31,7 +31,7 @@ def gather(
     for identity, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         whole = tensor.detach().to(dtype) if isinstance(tensor, nn.Parameter) else tensor
         if isinstance(whole, DTensor):
-            whole = whole.to(device).full_tensor()
+            whole = cast(DTensor, whole.to(device)).full_tensor()
         if keep:
             copies[identity] = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return {name: copies[id(tensor)] for name, tensor in tensors.items()} if keep else None
@@ -94,11 +94,10 @@ class AdapterWeights:
         _save_tensors(self.tensors, folder / "adapter_model.safetensors")
 
 
-def copy_tokenizer(source: str, folder: Path, trust_remote_code: bool) -> None:
+def copy_tokenizer(source: str | None, folder: Path, trust_remote_code: bool) -> None:
     """Looks for the files first, because without any transformers makes up an empty tokenizer."""
-    if source and any(
-        cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in _TOKENIZER_FILES
-    ):
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    if source and any(cached_file(source, name, **lenient) for name in _TOKENIZER_FILES):
         AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code).save_pretrained(folder)
 
 
