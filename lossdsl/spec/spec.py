@@ -32,7 +32,7 @@ class Spec:
     run_dir: Path = param(Path("runs"), doc="Where the run is written. Default: `runs/` and the spec's name.")
     steps: int | None = param(None, doc="Batches to train on.", check=positive)
     epochs: int | None = param(None, doc="Or passes over the prompts. Default, with neither: 1.", check=positive)
-    seed: int = param(0, doc="Seeds the order of prompts, sampling and adapters.", check=non_negative)
+    seed: int = param(0, doc="Seeds the order of prompts, sampling, and the dealing of updates.", check=non_negative)
     loggers: tuple[settings.Logger, ...] = param((), doc="Where metrics go, besides `metrics.jsonl`.")
     model: settings.ModelSettings = param(settings.ModelSettings(), doc="The policy.")
     reference: settings.ScorerSettings = param(settings.ScorerSettings(), doc="Default: the frozen initial model.")
@@ -100,6 +100,7 @@ class Spec:
             }
             for env, objective in self.trained.items()
         }
-        scorers = [scorer.name and Path(scorer.name).name for scorer in (self.reference, self.teacher)]
+        names = (self.reference.name, self.teacher.name)
+        scorers = [Path(name).name if name and Path(name).is_absolute() else name for name in names]  # folders move
         text = json.dumps([described, scorers, self.model.aux_loss], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
