@@ -91,7 +91,7 @@ class ArithmeticEnv(SampledEnv):
 
     tag = "arithmetic"
     size: int = param(10_000, doc="Prompts in an epoch.", check=_size)
-    max_operand: int = param(20, doc="`a` and `b` are from 1 to this.", check=positive)
+    max_operand: int = param(9, doc="`a` and `b` are from 1 to this.", check=positive)
     max_prompt_tokens: int = param(256, doc="The longest opening prompt.", check=positive)
     max_response_tokens: int = param(12, doc="The most tokens sampled in one turn.", check=positive)
 
