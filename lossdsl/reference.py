@@ -23,6 +23,7 @@ from lossdsl.starter import recipe_text
 _NOTICE = "<!-- Written by `make docs` from {}. Edit those, and not this page. -->"
 _SCALARS = {bool: "bool", int: "integer", float: "number", str: "string", Path: "path", ImportPath: "import path"}
 _RANGES: dict[Any, str] = {parts.positive: " > 0", parts.non_negative: " ≥ 0", parts.fraction: " from 0 to 1"}
+_TITLES = {"batch_filters": "batch.filters", "reference": "reference and teacher"}
 _INTRODUCTION = """\
 Every key of a spec. A part is written as `"name"`, or as `{ type = "name", key = value }`. Where a list is wanted, one
 item may stand alone."""
@@ -38,7 +39,7 @@ def _page(blocks: Iterator[str]) -> str:
 
 def _reference() -> Iterator[str]:
     sections = _sections()
-    yield from ("# Reference", _NOTICE.format("the classes in the source"), _INTRODUCTION)
+    yield from ("# Spec reference", _NOTICE.format("the classes in the source"), _INTRODUCTION)
     yield " · ".join([*(_link(title) for title in sections.values()), _link("formulas")])
     for cls, title in sections.items():
         yield from (f"## {title}", _doc(cls))
@@ -49,7 +50,7 @@ def _reference() -> Iterator[str]:
         shared = [key for key in keys_of(cls) if not any(_restates(member, cls, key) for member in members.values())]
         if shared:
             yield from ("Every type has these keys.", *_keys(cls, shared, sections))
-        for tag, member in members.items():
+        for tag, member in sorted(members.items()):
             yield from (f"### {title}: `{tag}`", _doc(member))
             if maths := getattr(member, "maths", None):
                 yield "\n".join(["```text", *maths.split("; "), "```"])
@@ -72,7 +73,7 @@ def _sections() -> dict[type, str]:
             for key in keys_of(cls):
                 for inner in _classes(kind_of(cls, key)):
                     if inner not in sections:
-                        sections[inner] = f"{path}{key}"
+                        sections[inner] = _TITLES.get(key, f"{path}{key}")
                         visit(inner, "" if key == "losses" else f"{path}{key}.")
 
     visit(Spec, "")

@@ -35,8 +35,10 @@ for _command in (recipes, init, check, explain, diff, schema):
     app.command(_command, group=_AUTHORING)
 app.command(cyclopts.App("import", help="Print a spec for another trainer's config.", group=_AUTHORING))
 app["import"].command(verl)
-for _name, _runner in {"train": train, "eval": evaluate, "rollout": rollout, "export": export}.items():
-    app.command(_runner, name=_name, group=_RUNNING)
+app.command(train, group=_RUNNING)
+app.command(evaluate, name="eval", group=_RUNNING)
+app.command(rollout, group=_RUNNING)
+app.command(export, group=_RUNNING)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

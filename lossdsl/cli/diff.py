@@ -5,11 +5,13 @@ from typing import Any
 
 import attrs
 import numpy as np
+from rich.text import Text
 
 from lossdsl.cli.output import errors_as_json, print_json, print_line, print_table, styled
 from lossdsl.comparison import changes
 from lossdsl.errors import Error, ModelError, RolloutError
 from lossdsl.objective import compile
+from lossdsl.parts import Location
 from lossdsl.rollout_files import read_rollouts
 from lossdsl.spec import Spec, load
 
@@ -68,9 +70,8 @@ def _gradients(specs: list[Spec], path: Path, model: str) -> list[dict[str, Any]
         raise RolloutError(f"{path}: holds no rollouts")
     from lossdsl.cli.gradients import term_gradients
 
-    settings = attrs.evolve(specs[0].model, name=model)
-    objectives = [compile(attrs.evolve(spec, model=attrs.evolve(spec.model, name=model))) for spec in specs]
-    measured = term_gradients(objectives, rollouts, settings)
+    objectives = [compile(attrs.evolve(spec, model=attrs.evolve(spec.model, name=Location(model)))) for spec in specs]
+    measured = term_gradients(objectives, rollouts)
 
     members: dict[str, list[bool]] = {}  # for each row, the terms that it sums
     for place, side in enumerate("AB"[: len(specs)]):
@@ -115,7 +116,7 @@ def _print_changes(found: list[dict[str, Any]], first: str, second: str) -> None
 def _print_gradients(rows: list[dict[str, Any]], *, spaced: bool) -> None:
     if spaced:
         print()
-    cells = [
+    cells: list[list[str | Text]] = [
         [
             styled(row["name"], "bold" * (row["tokens"] is None)),
             "" if row["tokens"] is None else f"{row['tokens']:,}",

@@ -32,12 +32,12 @@ class TermGradients:
     products: Floats  # the inner product of each two terms' gradients
 
 
-def term_gradients(objectives: Sequence[Objective], rollouts: list[Rollout], model: ModelSettings) -> TermGradients:
-    """Takes the rollouts as one update. The first objective's spec says where the model runs."""
+def term_gradients(objectives: Sequence[Objective], rollouts: list[Rollout]) -> TermGradients:
+    """Takes the rollouts as one update. The first objective's spec names the model."""
     spec = objectives[0].spec
     transformers.utils.logging.disable_progress_bar()
     torch.manual_seed(spec.seed)  # adapters start at random
-    policy = _load(attrs.evolve(model, aux_loss=0.0), spec)
+    policy = _load(attrs.evolve(spec.model, aux_loss=0.0), spec)
     terms, tokens, losses = [], [], []
     try:
         with tempfile.TemporaryFile() as spilled:

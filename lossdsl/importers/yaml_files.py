@@ -31,10 +31,10 @@ class _Loader(yaml.SafeLoader):
     """Plain YAML takes 1e-6 for a string, and an experiment named 2026-01-31 for a date."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: node.value)
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -97,7 +97,7 @@ def _entries(loader: _Loader, node: yaml.Node, place: Entry) -> Iterator[Entry]:
     if len(place.key) > MAX_WORD or place.key.count(".") > MAX_DEPTH:
         raise ValueError(f"a key is past the limit of {MAX_WORD} characters or {MAX_DEPTH} levels")
     if not isinstance(node, yaml.MappingNode):
-        yield attrs.evolve(place, value=loader.construct_object(node, deep=True))  # type: ignore[no-untyped-call]
+        yield attrs.evolve(place, value=loader.construct_object(node, deep=True))
         return
     for name, (key, value) in _members(node, place).items():
         line = None if place.key and place.line is None else key.start_mark.line + 1

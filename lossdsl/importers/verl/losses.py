@@ -32,6 +32,8 @@ def read_losses(config: Config, *, drops_groups: bool) -> list[Table]:
     mode = config.choice(
         _MODE, {mode: mode for mode in _MODES}, dict.fromkeys(("clip_cov", "kl_cov"), _SPLIT_DEPENDENT)
     )
+    if mode == "geo_mean":
+        config.note(_MODE, "it is one mean over the update here; verl adds up a mean for each micro-batch")
     reduce = _reduce(config)
     own_reduce = "sequence_mean" if mode in ("sapo", "geo_mean") else reduce  # these two ignore loss_agg_mode
     if config.flag(f"{CORRECTION}.bypass_mode"):
