@@ -8,7 +8,7 @@ import attrs
 
 from lossdsl.cores.base import AGAINST_DOC, RatioCore
 from lossdsl.inputs import Against, Inputs, bounded
-from lossdsl.parts import Bound, Refusal, non_negative, param, positive, requirement
+from lossdsl.parts import Bound, non_negative, param, positive, requirement
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -84,10 +84,6 @@ class Cispo(_Clipped):
         None, doc="Cap the weight at this from above only, in place of the two clips.", check=positive
     )
 
-    def __attrs_post_init__(self) -> None:
-        if self.max_weight is not None and (self.clip_low, self.clip_high) != (_CLIP, _CLIP):
-            raise Refusal("max_weight", "replaces clip_low and clip_high; set one or the other")
-
     def __call__(self, inputs: Inputs) -> Losses:
         ratio = inputs.ratio(self.against).detach()
         low, high = (1 - self.clip_low, 1 + self.clip_high) if self.max_weight is None else (0, self.max_weight)
@@ -100,7 +96,9 @@ class Gmpo(RatioCore):
     """The geometric mean of a rollout's clipped token ratios. With `sequence_mean`, each rollout counts once."""
 
     tag = "gmpo"
-    maths = "d = where(adv > 0, min(log_ratio, clip_high), max(log_ratio, -clip_low)); -mean(adv) * exp(mean(d))"
+    maths = (
+        "d = (adv > 0) * min(log_ratio, clip_high) + (adv < 0) * max(log_ratio, -clip_low); -mean(adv) * exp(mean(d))"
+    )
     clip_low: Bound = param(_CLIP, doc="How far a token's log-ratio may fall below 0.", check=non_negative)
     clip_high: Bound = param(_CLIP, doc="How far a token's log-ratio may rise above 0.", check=non_negative)
 

@@ -72,13 +72,15 @@ class Repetition(BatchFilter):
     window: int = param(3000, doc="Tokens in a row.", check=positive)
     min_prob: float = param(0.99, doc="The sampler's probability above which a token counts.", check=fraction)
 
-    def __call__(self, tokens: Tokens, group: list[int]) -> list[bool]:
-        logprobs = tokens.field("rollout_logprobs")
-        return [self._longest_run(np.exp(logprobs[tokens.of(index)]) > self.min_prob) < self.window for index in group]
-
-    @staticmethod
-    def _longest_run(certain: Any) -> int:
-        return int(np.diff(np.flatnonzero(np.concatenate([[True], ~certain, [True]]))).max()) - 1
+    def keeps(self, tokens: Tokens, rollout: int) -> bool:
+        own = tokens.of(rollout)
+        logprobs = tokens.field("rollout_logprobs")[own]
+        if np.isnan(logprobs[(tokens.sampled[own] & tokens.trainable[own])]).any():
+            tokens.field(
+                "rollout_logprobs", required=tokens.sampled & tokens.trainable & (tokens.rollout_index == rollout)
+            )
+        breaks = np.flatnonzero(np.concatenate([[True], ~(np.exp(logprobs) > self.min_prob), [True]]))
+        return int(np.diff(breaks).max()) - 1 < self.window
 
 
 @attrs.frozen(slots=False)

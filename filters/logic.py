@@ -1,9 +1,7 @@
 """Filters made of other filters, and of the user's code."""
 
-import functools
-import operator
-
 import attrs
+import numpy as np
 
 from lossdsl.custom import CustomOnRollouts
 from lossdsl.filters.base import Filter
@@ -51,7 +49,11 @@ class AnyOf(Filter):
         return any(part.ranks_tokens for part in self.filters)
 
     def __call__(self, tokens: Tokens, among: Mask) -> Mask:
-        return functools.reduce(operator.or_, (part(tokens, among) for part in self.filters))
+        kept = np.zeros_like(among)
+        for part in sorted(self.filters, key=lambda part: bool(part.reads)):
+            # A token that is already kept need not have the inputs that a later alternative reads.
+            kept |= part(tokens, among if part.ranks_tokens else among & ~kept)
+        return kept
 
     def verdict(self, kind: Span) -> bool | None:
         verdicts = {part.verdict(kind) for part in self.filters}

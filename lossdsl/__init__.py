@@ -17,6 +17,7 @@ from lossdsl.errors import (
     SpecError,
 )
 from lossdsl.objective import Objective, compile
+from lossdsl.padded import from_padded, unpad
 from lossdsl.rollout_files import read_rollouts, write_rollouts
 from lossdsl.rollouts import Rollout, Span
 from lossdsl.spec import Spec, load
@@ -45,9 +46,11 @@ __all__ = [
     "Spec",
     "SpecError",
     "compile",
+    "from_padded",
     "load",
     "read_rollouts",
     "train",
+    "unpad",
     "write_rollouts",
 ]
 

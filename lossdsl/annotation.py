@@ -74,12 +74,12 @@ class Annotation:
         return self._distinct(lambda env: choose(term) if (term := env.term(name)) else ())
 
     def _distinct(self, choose: Callable[[EnvObjective], Iterable[_Choice]]) -> Iterator[tuple[_Choice, Mask]]:
-        chosen = [list(choose(env)) for env in self.envs.values()]
-        seen: list[_Choice] = []  # a list, since parts that hold tables have no hash
-        for choice in (choice for choices in chosen for choice in choices):
-            if choice not in seen:
-                seen.append(choice)
-                yield choice, np.array([choice in choices for choices in chosen])[self.env_of]
+        users: dict[str, tuple[_Choice, list[int]]] = {}  # by repr, since parts that hold tables have no hash
+        for place, env in enumerate(self.envs.values()):
+            for choice in choose(env):
+                users.setdefault(repr(choice), (choice, []))[1].append(place)
+        for choice, places in users.values():
+            yield choice, np.isin(self.env_of, places)
 
     def _estimate_advantages(self) -> None:
         tokens, rollouts = self.tokens, self.tokens.rollouts
@@ -97,7 +97,7 @@ class Annotation:
         self._filter_rollouts(lambda part: part.before_normalizing)
         estimated = ~np.isnan(rewards)
         for normalize, applies in self._distinct(lambda env: [env.advantage.normalize]):
-            if (among := applies & estimated & self._unfiltered()).any():
+            if (among := applies & estimated & (self._unfiltered() | (not normalize.batch_wide))).any():
                 normalize(tokens, rewards, among)
 
         self.rollout_advantage = np.full(len(rollouts), np.nan)

@@ -78,8 +78,8 @@ class CustomFunction(Part):
         wanted = f"{self.import_path} must return one {'bool' if bools else 'number'} per {unit} ({length})"
         try:
             values = np.asarray(returned.detach().cpu().double() if hasattr(returned, "detach") else returned)
-        except ValueError as error:
-            raise CustomPartError(f"{wanted}, not a ragged list") from error
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise CustomPartError(f"{wanted}, not a list of mixed things") from error
         if values.shape != (length,):
             raise CustomPartError(f"{wanted}, not a {type(returned).__name__} of shape {values.shape}")
         if values.dtype.kind not in "biuf" or (bools and not np.isin(values, (0, 1)).all()):

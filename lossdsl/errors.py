@@ -76,4 +76,5 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     known = sorted(choices)
     if nearest := difflib.get_close_matches(str(word)[:100], known, n=1):
         return f"did you mean {nearest[0]!r}?"
-    return f"choose from {', '.join(known)}" if known else "there are none to choose from"
+    shown = known if len(known) <= 50 else [*known[:50], "..."]
+    return f"choose from {', '.join(shown)}" if known else "there are none to choose from"

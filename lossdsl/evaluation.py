@@ -85,7 +85,9 @@ class Evaluation:
         common = {"tokens": torch.ones_like(logprobs), "mismatch": (logprobs - sampler).abs().where(sampled, 0)}
         if "entropy" in inputs.columns:
             common["entropy"] = inputs["entropy"]
-        else:  # a sampled token's surprise is an unbiased estimate, and costs no pass over the vocabulary
+        elif (
+            "entropy" not in metrics
+        ):  # a sampled token's surprise is an unbiased estimate, and costs no pass over the vocabulary
             common[_SURPRISE] = -logprobs.where(sampled, 0)
         metrics = common | metrics
         values = torch.stack([value.double() for value in metrics.values()])

@@ -6,9 +6,8 @@ import ast
 import functools
 import itertools
 import operator
-import textwrap
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -76,13 +75,13 @@ class Formula:
     def parse(cls, text: str, known: Collection[str]) -> Formula:
         if len(text) > MAX_CHARACTERS:
             raise Refusal("formula", f"has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
-        formula = cls(textwrap.dedent(text).strip(), set(known))
+        formula = cls("\n".join(line.strip() for line in text.strip().splitlines()), set(known))
         try:
             statements = ast.parse(formula.text).body
         except SyntaxError as error:
-            formula._refuse_at(error.lineno or 1, (error.offset or 1) - 1, error.msg)
-        except (RecursionError, MemoryError, ValueError):
-            formula._refuse_at(1, 0, f"cannot be parsed; the nesting limit is {MAX_DEPTH}")
+            raise formula._refusal_at(error.lineno or 1, (error.offset or 1) - 1, error.msg) from error
+        except (RecursionError, MemoryError, ValueError) as error:
+            raise formula._refusal_at(1, 0, f"cannot be parsed; the nesting limit is {MAX_DEPTH}") from error
         if not statements:
             raise Refusal("formula", "is empty")
         for statement in statements:
@@ -113,15 +112,15 @@ class Formula:
                 self.steps.append(("", self._convert(value, 1)))
             case ast.Assign([ast.Name(name)], value) if not last:
                 if name in self.known:
-                    self._refuse(statement, f"{name!r} already has a meaning; pick another name")
+                    raise self._refusal(statement, f"{name!r} already has a meaning; pick another name")
                 self.steps.append((name, self._convert(value, 1)))
                 self.known.add(name)
             case _:
-                self._refuse(statement, "a formula is lines of `name = expression`, and then one expression")
+                raise self._refusal(statement, "a formula is lines of `name = expression`, and then one expression")
 
     def _convert(self, node: ast.expr, depth: int) -> _Node:
         if depth > MAX_DEPTH:
-            self._refuse(node, f"nested too deeply; the limit is {MAX_DEPTH}")
+            raise self._refusal(node, f"nested too deeply; the limit is {MAX_DEPTH}")
 
         def call(function: Callable[..., Any] | str, *arguments: ast.expr) -> _Call:
             return _Call(function, tuple(self._convert(argument, depth + 1) for argument in arguments))
@@ -131,11 +130,11 @@ class Formula:
                 return float(number)
             case ast.Name(name):
                 if name not in self.known:
-                    self._refuse(node, f"unknown name {name!r}; {suggest(name, self.known)}")
+                    raise self._refusal(node, f"unknown name {name!r}; {suggest(name, self.known)}")
                 self.names.add(name)
                 return name
             case ast.BinOp(_, ast.BitXor(), _):
-                self._refuse(node, "write a power as `**`, not `^`")
+                raise self._refusal(node, "write a power as `**`, not `^`")
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return call(_OPERATORS[type(op)], left, right)
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
@@ -149,26 +148,26 @@ class Formula:
             case ast.Call(ast.Name(name), arguments, []):
                 functions = FUNCTIONS | {name: (1, name) for name in ROLLOUT_FUNCTIONS}
                 if name not in functions:
-                    self._refuse(node, f"unknown function {name!r}; {suggest(name, functions)}")
+                    raise self._refusal(node, f"unknown function {name!r}; {suggest(name, functions)}")
                 count, function = functions[name]
                 if len(arguments) != count:
-                    self._refuse(node, f"{name} takes {count} argument{'s' * (count > 1)}, not {len(arguments)}")
+                    raise self._refusal(node, f"{name} takes {count} argument{'s' * (count > 1)}, not {len(arguments)}")
                 self.per_rollout |= name in ROLLOUT_FUNCTIONS
                 return call(function, *arguments)
             case _:
-                self._refuse(
+                raise self._refusal(
                     node, "not allowed; a formula holds numbers, names, arithmetic, comparisons and function calls"
                 )
 
-    def _refuse(self, node: ast.expr | ast.stmt, cause: str) -> NoReturn:
-        self._refuse_at(node.lineno, node.col_offset, cause)
+    def _refusal(self, node: ast.expr | ast.stmt, cause: str) -> Refusal:
+        return self._refusal_at(node.lineno, node.col_offset, cause)
 
-    def _refuse_at(self, line: int, column: int, cause: str) -> NoReturn:
+    def _refusal_at(self, line: int, column: int, cause: str) -> Refusal:
         lines = self.text.split("\n")
         start = max(0, column - 60)
         excerpt = lines[min(line, len(lines)) - 1][start : start + 100]
         place = f"line {line}, column {column + 1}" if len(lines) > 1 else f"column {column + 1}"
-        raise Refusal("formula", f"{place}: {cause}\n    {excerpt}\n    {' ' * (column - start)}^")
+        return Refusal("formula", f"{place}: {cause}\n    {excerpt}\n    {' ' * (column - start)}^")
 
 
 def _compare(ops: list[ast.cmpop], *values: Tensor) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -39,12 +40,14 @@ def source_digest(import_path: str) -> str:
 
 
 def _load_module(where: str) -> ModuleType:
-    if where.endswith(".py") and not Path(where).is_file():
+    if where.endswith(".py") and not os.path.isfile(where):  # noqa: PTH113 (Path's raises on an overlong name)
         raise CustomPartError(f"there is no file {where}; paths are relative to the file that holds them")
     try:
         return _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-    except Exception as error:
-        raise CustomPartError(f"importing {where} raised {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        missing = isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}.")
+        hint = "; for a file that is not installed, write 'file.py:function'" * missing
+        raise CustomPartError(f"importing {where} raised {type(error).__name__}: {error}{hint}") from error
 
 
 def _load_file(path: Path) -> ModuleType:

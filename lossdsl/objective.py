@@ -60,12 +60,16 @@ class Objective:
 
     def __call__(self, batch: Batch, logprobs: Tensor, entropy: Tensor | None = None) -> Output:
         """The plain path. `logprobs[i]` is that of `batch.token_ids[i]`, at `batch.temperature[i]`."""
+        import torch
+
         from lossdsl.evaluation import Evaluation
         from lossdsl.head import maths_dtype
 
         if entropy is None and "entropy" in self.needs:
             raise MissingInputError("the objective reads entropy; pass entropy=, with a value per token")
         for name, values in {"logprobs": logprobs, "entropy": entropy}.items():
+            if not isinstance(values, torch.Tensor) and (values is not None or name == "logprobs"):
+                raise ShapeError(f"{name} must be a torch tensor, not a {type(values).__name__}")
             if values is not None and values.shape != (len(batch),):
                 raise _misfit(name, values, f"({len(batch)},)")
         dtype, scored = maths_dtype(logprobs.dtype), batch.scored.to(logprobs.device)
@@ -94,6 +98,8 @@ class Objective:
 
         if head_weight.dim() != 2:
             raise ShapeError(f"head_weight must be (vocabulary, width), not {tuple(head_weight.shape)}")
+        if softcap is not None and not softcap > 0:
+            raise ShapeError(f"softcap must be above 0, or None for no cap, not {softcap}")
         vocabulary, width = head_weight.shape
         if hidden.shape[1:] != (width,) or len(hidden if rows is None else rows) != len(batch):
             raise _misfit("hidden", hidden, f"({len(batch)}, {width})")

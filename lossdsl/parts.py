@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, NewType
 
 import attrs
 
+from lossdsl.redaction import without_secrets
+
 # Strings that the loader resolves against the file that holds them, as it does a `Path`.
 ImportPath = NewType("ImportPath", str)  # "pkg.mod.fn" or "file.py:fn"
 Location = NewType("Location", str)  # a local path if one exists there, otherwise a name on a hub
@@ -86,6 +88,8 @@ def describe(value: object) -> str:
     """A part on one line, as `ppo(clip_high=0.28)`: its name and the parameters that differ from their defaults."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, dict):
+        return repr(without_secrets(value, in_kwargs=True))
     if not isinstance(value, Part):
         return str(value) if isinstance(value, Path) else repr(value)
     changed = [
@@ -96,6 +100,7 @@ def describe(value: object) -> str:
     return f"{value.tag}({', '.join(changed)})" if changed else value.tag
 
 
+@functools.cache
 def keys_of(cls: type) -> "dict[str, attrs.Attribute[Any]]":
     """The fields of `cls` that a spec may set."""
     return {field.name: field for field in attrs.fields(attrs.resolve_types(cls)) if "doc" in field.metadata}

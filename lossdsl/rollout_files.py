@@ -1,8 +1,8 @@
 """Rollouts on disk: JSON Lines, one rollout a line."""
 
+import collections
 import functools
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -27,14 +27,17 @@ def read_rollouts(path: str | os.PathLike[str]) -> list[Rollout]:
 
 def write_rollouts(path: str | os.PathLike[str], rollouts: Iterable[Rollout]) -> None:
     """Replaces the file at `path`, which is left as it was if writing fails."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(Path(path)) as file:
         for rollout in rollouts:
             record = {"format": FORMAT, **_stated(rollout), "spans": [_stated(span) for span in rollout.spans]}
-            record["reward"] = None if rollout.reward is None or math.isnan(rollout.reward) else rollout.reward
+            record["reward"] = rollout.reward
             try:
                 line = json.dumps(record, separators=(",", ":"), default=_to_json)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, RecursionError) as error:
                 raise RolloutError(f"rollout {rollout.id!r} cannot be written as JSON: {error}") from error
+            if "NaN" in line or "Infinity" in line:  # which are not JSON, and which null means here
+                line = json.dumps(json.loads(line, parse_constant=lambda _: None), separators=(",", ":"))
             file.write(line + "\n")
 
 
@@ -58,12 +61,14 @@ def _parse(line: str) -> Rollout:
     if len(line) > MAX_LINE_CHARACTERS:
         raise RolloutError(f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
     try:
-        record = json.loads(line)
+        record = json.loads(line, object_pairs_hook=_without_repeats)
+    except RolloutError:
+        raise
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise RolloutError(f"not JSON ({cause}); each line must hold one whole rollout") from error
     if isinstance(record, dict):
-        if (version := record.pop("format", None)) not in (None, FORMAT):
+        if (version := record.pop("format", None)) not in (None, FORMAT) or version is True:
             raise RolloutError(f"format {version!r:.20} is unknown to this lossdsl, which reads format {FORMAT}")
         if isinstance(spans := record.get("spans"), list):
             record["spans"] = [_span(index, span) for index, span in enumerate(spans)]
@@ -71,6 +76,14 @@ def _parse(line: str) -> Rollout:
             if type(record.get(key)) is int:
                 record[key] = str(record[key])
     return _build(Rollout, record)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise RolloutError(f"the key {key!r:.80} is given twice; keep one")
+    return record
 
 
 def _span(index: int, record: object) -> Span:

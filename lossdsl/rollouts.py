@@ -14,17 +14,23 @@ SCORE_FIELDS = ("old_logprobs", "old_entropy", "ref_logprobs", "teacher_logprobs
 INVALID_TOOL_CALL = "invalid_tool_call"
 MALFORMED_THINKING = "malformed_thinking"
 MAX_TOKEN_ID = 2**31 - 1
+MAX_NUMBER = 1e38  # what fp32 can hold
 REWARD_METRIC_DOC = "`reward`, or the name of one of the rollout's `rewards`."
 
 
+def _as_builtin(value: Any) -> Any:
+    """Arrays, tensors and their scalars as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _as_list(values: Any) -> Any:
-    if hasattr(values, "tolist"):
-        return values.tolist()
-    return list(values) if isinstance(values, tuple | range) else values
+    if not isinstance(values, list | tuple | range):
+        return _as_builtin(values)
+    return list(values if set(map(type, values)) <= {int, float} else map(_as_builtin, values))
 
 
-def _as_number(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value
+def _as_table(values: Any) -> Any:
+    return {name: _as_builtin(value) for name, value in values.items()} if isinstance(values, dict) else values
 
 
 def _require(holds: object, name: str, wanted: str, value: object) -> None:
@@ -61,7 +67,6 @@ class Span:
             raise RolloutError(f"unknown role {self.role!r:.80}; {suggest(self.role, ROLES)}")
         _require_type(self, "true or false", (bool,), "sampled", optional=False)
         _require_type(self, "a list", (list,), "token_ids", "flags", optional=False)
-        _require_type(self, "a list", (list,), "logprobs", *SCORE_FIELDS)
         _require_type(self, "a string", (str,), "tool_name", "text")
         _require_type(self, "a span's index", (int,), "parent")
         _require(all(isinstance(flag, str) for flag in self.flags), "flags", "strings", self.flags)
@@ -71,14 +76,15 @@ class Span:
             wrong = next(token for token in ids if type(token) is not int or not 0 <= token <= MAX_TOKEN_ID)
             _require(False, "each of token_ids", f"a whole number from 0 to {MAX_TOKEN_ID}", wrong)
         for name in ("logprobs", *SCORE_FIELDS):
-            if (values := self.per_token(name)) and not set(map(type, values)) <= {float, int, type(None)}:
+            if (values := self.per_token(name)) and not set(map(type, values)) <= {float, type(None)}:
                 for value in values:
                     number = isinstance(value, float | int | None) and not isinstance(value, bool)
-                    _require(number, f"each of {name}", "a number", value)
+                    _require(number and not (type(value) is int and abs(value) > MAX_NUMBER), name, "numbers", value)
 
     def per_token(self, name: str) -> list[float] | None:
         """The field `name`, checked again against the tokens because it may have been filled in later."""
         values: list[float] | None = getattr(self, name)
+        _require(values is None or isinstance(values, list), name, "a list", values)
         if values is not None and len(values) != len(self.token_ids):
             raise RolloutError(f"{name} has {len(values)} values for {len(self.token_ids)} token_ids")
         return values
@@ -92,9 +98,9 @@ class Rollout:
     group_id: str
     env: str
     spans: list[Span] = attrs.field(converter=_as_list, kw_only=True)
-    reward: float | None = attrs.field(default=None, converter=_as_number)
-    rewards: dict[str, float | None] = attrs.field(factory=dict)
-    temperature: float = 1.0
+    reward: float | None = attrs.field(default=None, converter=_as_builtin)
+    rewards: dict[str, float | None] = attrs.field(factory=dict, converter=_as_table)
+    temperature: float = attrs.field(default=1.0, converter=_as_builtin)
     stop_reason: str | None = None
     error: str | None = None
     policy_version: int | None = None
@@ -107,9 +113,9 @@ class Rollout:
         _require_type(self, "a list", (list,), "spans", optional=False)
         _require_type(self, "a number", (int, float), "temperature", optional=False)
         _require_type(self, "a whole number", (int,), "policy_version")
-        _require(0 <= self.temperature < math.inf, "temperature", "0 or more", self.temperature)
+        _require(0 <= self.temperature < MAX_NUMBER, "temperature", "a finite number, 0 or more", self.temperature)
         for name, value in {"reward": self.reward, **{f"rewards.{k}": v for k, v in self.rewards.items()}}.items():
-            finite = isinstance(value, int | float) and not abs(value) > 1e300
+            finite = isinstance(value, int | float) and not abs(value) > MAX_NUMBER
             _require(value is None or finite, name, "a finite number or null", value)
         for index, span in enumerate(self.spans):
             _require(isinstance(span, Span), f"spans[{index}]", "a Span", span)

@@ -120,9 +120,13 @@ class CustomEstimator(CustomOnRollouts, Estimator):
     def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats | list[Floats]:
         returned = self.call(rewards=lambda: rewards, group=lambda: group)
         rows = returned.tolist() if hasattr(returned, "tolist") else returned
-        if isinstance(rows, list | tuple) and len(rows) == len(group) and all(np.ndim(row) == 1 for row in rows):
+        if isinstance(rows, list | tuple) and len(rows) == len(group) and all(map(_is_row, rows)):
             return [
                 self.require_finite(self.as_array(row, rollout.num_tokens, f"token of rollout {rollout.id!r}"))
                 for row, rollout in zip(rows, group, strict=True)
             ]
         return self.require_finite(self.as_array(returned, len(group), "rollout of the group"))
+
+
+def _is_row(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0

@@ -15,9 +15,10 @@ _EPS_DOC = "Added to the unbiased standard deviation."
 
 @attrs.frozen
 class Normalizer(Part):
-    """`advantage.normalize`: sees the scored rollouts that `flat_group` left, in all environments that share it."""
+    """`advantage.normalize`: sees the scored rollouts of all environments that share it."""
 
     registry: ClassVar[dict[str, type[Any]]] = {}
+    batch_wide: ClassVar[bool] = True  # such a one sees only the rollouts that `flat_group` left
 
     def __call__(self, tokens: Tokens, rewards: Floats, among: Mask) -> None:
         """Rescales `tokens.advantage` for the rollouts `among`. `rewards` are per rollout, and shaped."""
@@ -39,6 +40,7 @@ class ByGroup(Normalizer):
     """Divides by the standard deviation of the group's shaped rewards. A tied group is left as it is."""
 
     tag = "group"
+    batch_wide = False
     eps: float = param(1e-6, doc=_EPS_DOC, check=non_negative)
 
     def __call__(self, tokens: Tokens, rewards: Floats, among: Mask) -> None:

@@ -9,11 +9,13 @@ import attrs
 import tomli
 
 from lossdsl.errors import Problem, SpecError, suggest
-from lossdsl.spec.merging import merge, merge_env
-from lossdsl.spec.origins import Origin, Source, Table, Text, entry_name, located
+from lossdsl.redaction import without_secrets
+from lossdsl.spec.merging import merge, merge_env, part_table
+from lossdsl.spec.origins import Origin, Source, Table, Text, located
+from lossdsl.spec.overrides import new_entry, override_table
 
 RECIPES = Path(__file__).parent.parent / "recipes"
-MAX_CHARACTERS = 2**20
+MAX_CHARACTERS = 2**21
 MAX_EXTENDS = 32
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -24,23 +26,25 @@ def recipe_names() -> list[str]:
 
 
 def read_document(source: SpecSource, overrides: Sequence[str]) -> Table:
+    reader = _Reader()
     if isinstance(source, Mapping):
-        table = located(dict(source), Origin(Source("<dict>", Path.cwd())))
-        document = _extended(table, ())
+        document = reader.extended(located(dict(source), Origin(Source("<dict>", Path.cwd()))), ())
+    elif isinstance(source, str | os.PathLike):
+        document = reader.read(_find(os.fspath(source), Path(), None), (), None)
     else:
-        document = _read(_find(os.fspath(source), Path(), None), (), None)
+        raise SpecError(Problem(f"a spec is a path, a recipe's name or a dict, not a {type(source).__name__}"))
     origin = document.origin
     problems: list[Problem] = []
-    added = {_new_entry(override) for override in overrides}
+    added = {new_entry(override) for override in overrides}
     for override in overrides:
         try:
-            document = merge(document, _override(override, document, added))
+            document = merge(document, reader.with_entries(override_table(override, document, added), ()))
         except SpecError as error:
             problems += error.problems
     if problems:
         raise SpecError(*problems)
     document.origin = origin
-    if isinstance(losses := document.get("losses"), list) and len(_primaries(losses)) > 1:
+    if len(_primaries(losses := document["losses"])) > 1:
         document["losses"] = [term for term in losses if getattr(term, "origin", None) != _IMPLIED["losses"][0].origin]
     return document
 
@@ -70,98 +74,63 @@ def _find(name: str, folder: Path, origin: Origin | None) -> Path:
     return path
 
 
-def _read(path: Path, chain: tuple[Path, ...], origin: Origin | None, *, env: bool = False) -> Table:
-    if path.resolve() in chain:
-        cycle = " -> ".join(link.name for link in (*chain[chain.index(path.resolve()) :], path))
-        raise _refuse(f"extends forms a cycle: {cycle}", origin, path)
-    if len(chain) > MAX_EXTENDS:
-        raise _refuse(f"extends goes deeper than the limit of {MAX_EXTENDS} files", origin, path)
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        if len(text) > MAX_CHARACTERS:
-            raise _refuse(f"longer than the limit of {MAX_CHARACTERS:,} characters", origin, path)
-        parsed = tomli.loads(text)
-    except OSError as error:
-        raise _refuse(str(error.strerror), origin, path) from error
-    except UnicodeDecodeError as error:
-        raise _refuse("not UTF-8 text; save it as UTF-8", origin, path) from error
-    except tomli.TOMLDecodeError as error:
-        line = text.split("\n")[error.lineno - 1].strip()[:100]
-        cause = f"not valid TOML: {error.msg} at column {error.colno} of {line!r}"
-        raise SpecError(Problem(cause, file=str(path), line=error.lineno)) from error
-    except (RecursionError, ValueError) as error:
-        raise _refuse(f"not valid TOML: {error}", origin, path) from error
-    name = f"recipe {path.stem}" if path.parent == RECIPES else str(path)
-    table = located(parsed, Origin(Source(name, path.absolute().parent, text)))
-    return _extended(table, (*chain, path.resolve()), env=env)
+@attrs.define
+class _Reader:
+    characters: int = 0  # read so far, a file counted each time that it is extended
+
+    def read(self, path: Path, chain: tuple[Path, ...], origin: Origin | None, *, env: bool = False) -> Table:
+        if path.resolve() in chain:
+            cycle = " -> ".join(link.name for link in (*chain[chain.index(path.resolve()) :], path))
+            raise _refuse(f"extends forms a cycle: {cycle}", origin, path)
+        if len(chain) > MAX_EXTENDS:
+            raise _refuse(f"extends goes deeper than the limit of {MAX_EXTENDS} files", origin, path)
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(MAX_CHARACTERS + 1)
+        except OSError as error:
+            raise _refuse(str(error.strerror), origin, path) from error
+        except UnicodeDecodeError as error:
+            raise _refuse("not UTF-8 text; save it as UTF-8", origin, path) from error
+        self.characters += len(text)
+        if self.characters > MAX_CHARACTERS:
+            cause = f"the spec, with all that it extends, is longer than the limit of {MAX_CHARACTERS:,} characters"
+            raise _refuse(cause, origin, path)
+        try:
+            parsed = tomli.loads(text)
+        except tomli.TOMLDecodeError as error:
+            line = without_secrets(text.split("\n")[error.lineno - 1].strip())[:100]
+            cause = f"not valid TOML: {error.msg} at column {error.colno} of {line!r}"
+            raise SpecError(Problem(cause, file=str(path), line=error.lineno)) from error
+        except (RecursionError, ValueError) as error:
+            raise _refuse(f"not valid TOML: {error}", origin, path) from error
+        name = f"recipe {path.stem}" if path.parent == RECIPES else str(path)
+        table = located(parsed, Origin(Source(name, path.absolute().parent, text)))
+        return self.extended(table, (*chain, path.resolve()), env=env)
+
+    def extended(self, table: Table, chain: tuple[Path, ...], *, env: bool = False) -> Table:
+        """A spec or an environment, merged onto what it extends."""
+        table = _with_term_tables(table) if env else self.with_entries(table, chain)
+        if "extends" not in table:
+            return table if env or "losses" in table else merge(_IMPLIED, table)
+        name, origin = table["extends"], table.origin_of("extends")
+        if not isinstance(name, Text):
+            raise SpecError(origin.problem(f"must be a recipe's name or a path, in quotes, not {name!r:.80}"))
+        folder = Path(origin.source.name).parent if chain and origin.source.folder != RECIPES else origin.source.folder
+        base = self.read(_find(name, folder, origin), chain, origin, env=env)
+        return (merge_env if env else merge)(base, table.without("extends"))
+
+    def with_entries(self, spec: Table, chain: tuple[Path, ...]) -> Table:
+        """A spec's table, with its terms and environments in the one form that they are merged in."""
+        if isinstance(envs := spec.get("envs"), list):
+            spec["envs"] = [self.extended(env, chain, env=True) if isinstance(env, Table) else env for env in envs]
+        if isinstance(defaults := spec.get("env_defaults"), Table):
+            _with_term_tables(defaults)
+        return _with_term_tables(spec)
 
 
-def _extended(table: Table, chain: tuple[Path, ...], *, env: bool = False) -> Table:
-    """A spec or an environment, merged onto what it extends."""
-    if not env and isinstance(envs := table.get("envs"), list):
-        table["envs"] = [_extended(entry, chain, env=True) if isinstance(entry, Table) else entry for entry in envs]
-    if "extends" not in table:
-        return table if env or "losses" in table else merge(_IMPLIED, table)
-    name, origin = table["extends"], table.origin_of("extends")
-    if not isinstance(name, Text):
-        raise SpecError(origin.problem(f"must be a recipe's name or a path, in quotes, not {name!r}"))
-    folder = Path(origin.source.name).parent if chain and origin.source.folder != RECIPES else origin.source.folder
-    base = _read(_find(name, folder, origin), chain, origin, env=env)
-    return (merge_env if env else merge)(base, table.without("extends"))
-
-
-def _parse_override(override: str) -> tuple[list[str], Any]:
-    key, equals, text = override.partition("=")
-    try:
-        nested: Any = tomli.loads(f"{key} = 0") if equals and "\n" not in key else {}
-    except (ValueError, RecursionError):
-        nested = {}
-    if not nested:
-        raise SpecError(Problem("write an override as key.path=value", override, "command line"))
-    steps = []
-    while isinstance(nested, dict):
-        ((step, nested),) = nested.items()
-        steps.append(step)
-    try:
-        return steps, tomli.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError) as error:
-        if text.lstrip().startswith(("[", "{")):
-            cause = f"{text!r:.80} is not valid TOML; strings in a list or table need quotes that the shell keeps"
-            raise SpecError(Problem(cause, key, "command line")) from error
-        return steps, text  # a bare word needs no quotes
-
-
-def _new_entry(override: str) -> tuple[str, ...]:
-    """The term or environment that an override defines, as opposed to one that it only changes."""
-    try:
-        steps, value = _parse_override(override)
-    except SpecError:
-        return ()
-    keys = {*steps[2:3]} or set(value if isinstance(value, dict) else ())
-    return tuple(steps[:2]) if keys & ({"type", "loss"} if steps[0] == "losses" else {"type", "path"}) else ()
-
-
-def _override(override: str, document: Table, added: set[tuple[str, ...]]) -> Table:
-    steps, value = _parse_override(override)
-    origin = Origin(Source("command line", Path.cwd()))
-    if steps[0] == "extends":
-        raise SpecError(Problem("cannot be overridden; write it in a file", "extends", "command line"))
-    if steps[0] in ("losses", "envs") and len(steps) > 1 and tuple(steps[:2]) not in added:
-        entries = document.get(steps[0])
-        names = {
-            name for entry in (entries if isinstance(entries, list) else ()) if (name := entry_name(steps[0], entry))
-        }
-        if steps[1] not in names:
-            cause = f"{steps[0]} has no {steps[1]!r}; {suggest(steps[1], names)} (to add one, set its type too)"
-            raise SpecError(attrs.evolve(origin, key=".".join(steps)).problem(cause))
-    for depth in reversed(range(len(steps))):
-        named = depth and steps[depth - 1] in ("losses", "envs") and steps[: depth - 1 : 2] in ([], ["envs"])
-        if named and isinstance(value, dict):
-            value = [{"name" if steps[depth - 1] == "losses" else "id": steps[depth], **value}]
-        else:
-            value = {steps[depth]: value}
-    table: Table = located(value, origin)
-    if isinstance(envs := table.get("envs"), list):
-        table["envs"] = [_extended(entry, (), env=True) if isinstance(entry, Table) else entry for entry in envs]
-    return table
+def _with_term_tables(owner: Table) -> Table:
+    """As with any list of parts, `losses` may be one entry alone, and an entry may be a bare name."""
+    if "losses" in owner:
+        terms = owner["losses"] if isinstance(owner["losses"], list) else [owner["losses"]]
+        owner["losses"] = [part_table(term) if isinstance(term, Text) else term for term in terms]
+    return owner

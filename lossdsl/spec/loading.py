@@ -7,10 +7,11 @@ from typing import Any
 import attrs
 import tomli_w
 
-from lossdsl.errors import suggest
+from lossdsl.errors import SpecError, suggest
 from lossdsl.parts import keys_of
+from lossdsl.redaction import without_secrets
 from lossdsl.spec.documents import SpecSource, read_document
-from lossdsl.spec.dumping import unstructure, without_secrets
+from lossdsl.spec.dumping import unstructure
 from lossdsl.spec.environments import EnvSpec
 from lossdsl.spec.merging import merge
 from lossdsl.spec.origins import Table, entry_name, located
@@ -19,12 +20,14 @@ from lossdsl.spec.rules import broken_rules
 from lossdsl.spec.spec import ANY_ENV, Spec
 from lossdsl.spec.structuring import Report, part_class, plain
 
+MAX_ENVS = 4096
+
 _OBJECTIVE_KEYS = ("losses", "loss_overrides", "advantage")
 
 
 def load(source: SpecSource, overrides: Sequence[str] = ()) -> Spec:
     """Loads a path, a recipe's name or a dict, applies `key.path=value` overrides, and reports every mistake."""
-    document = read_document(source, [overrides] if isinstance(overrides, str) else overrides)
+    document = read_document(source, [overrides] if isinstance(overrides, str) else list(overrides))
     report = Report()
     arguments = report.arguments(document.without("envs"), Spec, also=("extends",))
     name = "run" if not isinstance(source, str | Path) else Path(source).stem
@@ -51,6 +54,8 @@ def _environments(report: Report, document: Table) -> list[tuple[EnvSpec, Table]
     if not isinstance(entries, list) or not all(isinstance(entry, Table) for entry in entries):
         report.add(document.origin_of("envs"), "must be a list of tables; write each as [[envs]]")
         entries = []
+    if len(entries) > MAX_ENVS:
+        raise SpecError(document.origin_of("envs").problem(f"has {len(entries):,} entries; the limit is {MAX_ENVS:,}"))
     envs: dict[str, tuple[EnvSpec, Table]] = {}
     taken = {"type"}
     for entry in entries or [located({"id": ANY_ENV}, document.origin)]:
@@ -69,8 +74,8 @@ def _environments(report: Report, document: Table) -> list[tuple[EnvSpec, Table]
                 envs[env.id] = env, table
     if not entries:
         taken |= {key for cls in EnvSpec.registry.values() for key in keys_of(cls)} - {"id"}
-    for key in defaults.keys() - taken:
-        report.add(defaults.origin_of(key), f"no environment here has this key; {suggest(key, taken)}")
+    for key, origin in defaults.without(*taken).origins().items():
+        report.add(origin, f"no environment here has this key; {suggest(key, taken)}")
     return list(envs.values())
 
 

@@ -1,5 +1,6 @@
 """The kinds of `[[losses]]` entry. Each is a spelling of the one `Term`, with its own defaults."""
 
+import functools
 import re
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from lossdsl.custom_losses import SCOPE_DOC, Scope
 from lossdsl.filters import Filter
 from lossdsl.filters.spans import ROLES_DOC, TOOL_NAMES_DOC, Completion, Role, TrainableRole
 from lossdsl.hooks import ExprHook, Hook
-from lossdsl.parts import ImportPath, Part, Refusal, non_empty, param, requirement, walk
+from lossdsl.parts import ImportPath, Part, non_empty, param, requirement, walk
 from lossdsl.reducers import Reducer, TokenMean
 from lossdsl.terms import Term
 from lossdsl.weights import AdvantageWeight, Constant, Weight
@@ -34,7 +35,7 @@ def _name(default: Any = attrs.NOTHING) -> Any:
     return param(default, doc="Names it in overrides and metrics.", check=attrs.validators.and_(is_word, is_free))
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class TermSpec(Part):
     """`[[losses]]`: one term of the objective."""
 
@@ -49,12 +50,13 @@ class TermSpec(Part):
     lambda_weight: float = param(1.0, doc="Multiplies the whole term.")
 
     def __attrs_post_init__(self) -> None:
-        self.resolve()  # so that a mistake in a part built here is reported at this table
+        _ = self.term  # so that a mistake in a part built here is reported at this table
 
     def own_parts(self) -> tuple[tuple[Filter, ...], Weight, Core]:
         raise NotImplementedError
 
-    def resolve(self) -> Term:
+    @functools.cached_property
+    def term(self) -> Term:
         filters, weight, core = self.own_parts()
         hooks = tuple(
             attrs.evolve(hook, against=hook.against or core.ratio_against)
@@ -107,11 +109,7 @@ class _Secondary(TermSpec):
     weight: Weight | None = param(None, doc="What the core multiplies each token by. Default: `alpha`.")
 
     def chosen_weight(self, alpha: float) -> Weight:
-        if self.weight is None:
-            return Constant(alpha=alpha)
-        if alpha != attrs.fields(type(self)).alpha.default:
-            raise Refusal("alpha", "is short for a constant weight, so it has no effect beside `weight`; keep one")
-        return self.weight
+        return self.weight or Constant(alpha=alpha)
 
 
 @attrs.frozen

@@ -4,30 +4,33 @@ from typing import Any
 
 from lossdsl.parts import keys_of
 from lossdsl.spec.environments import EnvSpec
-from lossdsl.spec.origins import Table, entry_name
+from lossdsl.spec.origins import Table, Text, entry_name
 
-_PART_KEYS = ("loss", "weight", "reduce", "estimator", "normalize", "reward")
+PART_KEYS = ("loss", "weight", "reduce", "estimator", "normalize", "reward")
 # What a table with no `type` stands for in a primary. In any other term, only a constant weight has parameters.
 _PRIMARY_TYPES = {"loss": "dppo_kl", "weight": "advantage"}
-# Two ways to say one thing, of which the later wins: TOML has no null to unset the earlier with.
-_RIVALS = {"alpha": "weight", "weight": "alpha", "steps": "epochs", "epochs": "steps"}
+_USER_TABLES = ("kwargs", "template_kwargs", "params", "penalties", "weights")
+# Two ways to say one thing. One table may not hold both, and in a merge the later wins, since TOML cannot unset a key.
+RIVALS = (("alpha", "weight"), ("steps", "epochs"), ("max_weight", "clip_low"), ("max_weight", "clip_high"))
 
 
 def merge(base: Table, change: Table, *, verbatim: bool = False) -> Table:
     """Tables merge key by key, `losses` by name and `envs` by id. Other lists, and parts of another type, replace."""
     merged = Table.at(change.origin, base)
-    for key in () if verbatim else change.keys() & _RIVALS.keys():
-        merged.pop(_RIVALS[key], None)
+    for pair in () if verbatim else RIVALS:
+        for key, rival in (pair, pair[::-1]):
+            if key in change:
+                merged.pop(rival, None)
     for key, value in change.items():
         old = merged.pop(key, None)  # so that the key, too, comes from its latest origin
-        if verbatim or key in ("kwargs", "params", "penalties", "weights"):  # a user's own keys mean nothing here
+        if verbatim or key in _USER_TABLES:  # a user's own keys mean nothing here
             both = isinstance(old, Table) and isinstance(value, Table)
             merged[key] = merge(old, value, verbatim=True) if both else value
         elif key in ("losses", "envs") and isinstance(old, list) and isinstance(value, list):
             merged[key] = _merge_entries(key, old, value)
         elif key == "loss_overrides" and isinstance(old, Table) and isinstance(value, Table):
             both_have = [name for name in value if isinstance(old.get(name), Table) and isinstance(value[name], Table)]
-            merged[key] = merge(old, value)
+            merged[key] = merge(old, value, verbatim=True)
             merged[key].update({name: merge_term(old[name], value[name]) for name in both_have})
         else:
             merged[key] = _merge_values(key, old, value)
@@ -53,14 +56,20 @@ def merge_env(base: Table, change: Table) -> Table:
     return merge(base, change)
 
 
+def part_table(name: Text) -> Table:
+    """The table that a part written as a string stands for: a built-in's name, or else an import path."""
+    is_function = ":" in name or "." in name
+    return Table.at(name.origin, {"type": "custom", "import_path": name} if is_function else {"type": name})
+
+
 def _type_of(part: Any) -> Any:
-    return part.get("type") if isinstance(part, Table) else part
+    return (part_table(part) if isinstance(part, Text) else part).get("type")
 
 
 def _merge_values(key: str, old: Any, new: Any) -> Any:
-    if key in _PART_KEYS:
-        if isinstance(old, str) and isinstance(new, Table):
-            old = Table.at(new.origin, {"type": old})
+    if key in PART_KEYS:
+        if isinstance(old, Text) and isinstance(new, Table):
+            old = part_table(old)
         elif isinstance(old, Table) and isinstance(new, str) and old.get("type", new) == new:
             new = Table.at(old.origin, {"type": new})
     if not (isinstance(old, Table) and isinstance(new, Table)):

@@ -113,8 +113,13 @@ class Table(dict[str, Any]):
         """Where `key` was written, or the table if it was not."""
         return next((own.origin for own in self if own == key and isinstance(own, Text)), self.origin)
 
+    def origins(self) -> dict[str, Origin]:
+        """Where each key was written."""
+        return {str(key): key.origin if isinstance(key, Text) else self.origin for key in self}
+
     def without(self, *keys: str) -> "Table":
-        return Table.at(self.origin, {key: value for key, value in self.items() if key not in keys})
+        unwanted = set(keys)
+        return Table.at(self.origin, {key: value for key, value in self.items() if key not in unwanted})
 
 
 def entry_name(list_key: str | int, entry: object) -> str | None:

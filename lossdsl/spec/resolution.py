@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from lossdsl.advantages import Advantage
-from lossdsl.errors import suggest
+from lossdsl.errors import SpecError, suggest
 from lossdsl.filters import BatchFilter, Filter
 from lossdsl.spec.environments import EnvSpec
 from lossdsl.spec.losses import MODE_TERMS, TermSpec
@@ -14,6 +14,8 @@ from lossdsl.spec.merging import merge, merge_term
 from lossdsl.spec.origins import Origin, Table, entry_name
 from lossdsl.spec.structuring import Report
 from lossdsl.terms import EnvObjective, Term, TrainingMode
+
+MAX_TERMS = 256
 
 _FIXED_KEYS = {
     "name": "a term keeps its name in every environment",
@@ -77,7 +79,7 @@ class Resolver:
             override = overrides.get(name, Table.at(term_table.origin))
             if written and (term := self._overridden(term_table, written, override)):
                 terms.append(term)
-                keys = {str(key): source.origin_of(key) for source in (term_table, override) for key in source}
+                keys = term_table.origins() | override.origins()
                 provenance[name] = Provenance(term_table.origin, keys, tuple(map(str, override)))
 
         advantage_table = merge(*(_table(source, "advantage") for source in (self.document, table)))
@@ -96,7 +98,9 @@ class Resolver:
     def _named_terms(self, owner: Table, taken: dict[str, Any]) -> Iterator[tuple[str, tuple[Table, TermSpec | None]]]:
         seen = {name: table.origin for name, (table, _) in taken.items()}
         entries = owner.get("losses", [])
-        for place, table in enumerate(entries if isinstance(entries, list) else [entries]):
+        if len(entries) > MAX_TERMS:
+            raise SpecError(owner.origin_of("losses").problem(f"has {len(entries):,} terms; the limit is {MAX_TERMS}"))
+        for place, table in enumerate(entries):
             if not isinstance(table, Table):
                 continue  # reported with the other keys of `owner`
             name = entry_name("losses", table) or f"[{place}]"
@@ -130,8 +134,8 @@ class Resolver:
 
     def _overrides(self, table: Table, enabled: dict[str, Any], mode: str) -> dict[str, Table]:
         written, overrides = _table(table, "loss_overrides"), {}
-        for name, override in written.items():
-            origin = written.origin_of(name)
+        for name, origin in written.origins().items():
+            override = written[name]
             if name in MODE_TERMS:
                 self.report.add(origin, f"the {name} term is fixed; write an overlay in its place")
             elif name not in enabled and name in self._terms:
@@ -150,15 +154,14 @@ class Resolver:
 
     def _overridden(self, table: Table, written: TermSpec, override: Table) -> Term | None:
         if not override:
-            return written.resolve()
+            return written.term
         changed = self.report.structure(merge_term(table, override.without("filters")), TermSpec, override.origin)
         narrowing = self.report.structure(
             override.get("filters", []), tuple[Filter, ...], override.origin_of("filters")
         )
         if changed is None or narrowing is None:
             return None
-        term = changed.resolve()
-        return attrs.evolve(term, filters=term.filters + narrowing)
+        return attrs.evolve(changed.term, filters=changed.term.filters + narrowing)
 
 
 def _is_primary(table: Table) -> bool:

@@ -16,19 +16,20 @@ from lossdsl.terms import Term
 
 def broken_rules(spec: Spec, document: Table, envs: list[tuple[EnvSpec, ResolvedEnv]]) -> Iterator[Problem]:
     training = [(env, resolved) for env, resolved in envs if not env.eval_only]
+    checked = set()  # environments share the terms that they do not override
     for env, resolved in training:
+        stale = spec.sampler.max_staleness > 0 and _is_sampled(env)
         for term in resolved.objective.terms:
-            provenance = resolved.provenance[term.name]
-            yield from _selection(term, provenance)
-            yield from _corrections(term, provenance, stale=spec.sampler.max_staleness > 0 and _is_sampled(env))
+            if (id(term), stale) not in checked:
+                checked.add((id(term), stale))
+                yield from _selection(term, resolved.provenance[term.name])
+                yield from _corrections(term, resolved.provenance[term.name], stale=stale)
         if resolved.complete:
             yield from _environment(spec, document, env, resolved)
     yield from _shared_denominators(training)
     yield from _declared_names(training)
     if all(resolved.complete for _, resolved in envs):
         yield from _scorers(spec, document, training)
-    if spec.steps is not None and spec.epochs is not None:
-        yield document.origin_of("epochs").problem("a run lasts for `steps` or for `epochs`; set one")
 
 
 def _is_sampled(env: EnvSpec) -> bool:
@@ -71,7 +72,7 @@ def _environment(spec: Spec, document: Table, env: EnvSpec, resolved: ResolvedEn
     if not objective.terms:
         yield table.origin_of("enabled_losses").problem("leaves no term to train; enable one, or set eval_only = true")
     estimator = objective.advantage.estimator
-    if objective.uses_advantage and estimator.group_relative and spec.group_size(env) == 1 and _is_sampled(env):
+    if objective.uses_advantage and estimator.group_relative and spec.group_size(env) == 1:
         origin = table.origin_of("group_size") if env.group_size else document["batch"].origin_of("group_size")
         yield origin.problem(
             f"a group of 1 gives every rollout advantage 0 under {estimator.tag}; raise group_size, "

@@ -15,6 +15,8 @@ import cattrs
 
 from lossdsl.errors import Error, Problem, SpecError, suggest
 from lossdsl.parts import Bound, ImportPath, Location, Part, Refusal, default_of, keys_of
+from lossdsl.rollouts import MAX_NUMBER
+from lossdsl.spec.merging import PART_KEYS, RIVALS, part_table
 from lossdsl.spec.origins import Origin, Table, Text
 
 _T = TypeVar("_T")
@@ -55,6 +57,9 @@ class Report:
                 elif key not in also:
                     owner = f" for {cls.tag}" if hasattr(cls, "tag") else ""
                     raise ValueError(f"unknown key{owner}; {suggest(key, [*fields, *also])}")
+        for key, rival in RIVALS:
+            if key in arguments and rival in arguments:
+                self.add(table.origin_of(key), f"has no effect beside `{rival}`, which sets the same thing; keep one")
         for name, field in fields.items():
             if field.default is attrs.NOTHING and name not in table:
                 self.add(table.origin, f"needs the key {name!r}: {field.metadata['doc']}")
@@ -95,7 +100,7 @@ def _bool(value: Any, _: type) -> bool:
 
 
 def _bound(value: Any, _: object = None) -> float:
-    if type(value) not in (int, float) or value != value or 1e300 < abs(value) < math.inf:
+    if type(value) not in (int, float) or value != value or MAX_NUMBER < abs(value) < math.inf:
         raise _wrong(value, "a number")
     return float(value)
 
@@ -136,13 +141,18 @@ def _import_path(value: Any, _: object = None) -> str:
     return f"{os.path.normpath(value.origin.source.folder / os.path.expanduser(file))}{colon}{name}"  # noqa: PTH111
 
 
-def plain(value: Any, _: object = None, *, resolve_files: bool = False) -> Any:
-    """A value without its origins. `resolve_files` first makes each `file.py:function` outside `kwargs` absolute."""
+_FUNCTION_KEYS = {"import_path", "filter", "filters", "batch_filters", "hooks", "shaping", "tools", *PART_KEYS}
+
+
+def plain(value: Any, _: object = None, *, resolve_files: bool = False, key: str = "") -> Any:
+    """A value without its origins. `resolve_files` first makes the `file.py:function` of each part absolute."""
     if isinstance(value, dict):
-        return {str(k): plain(v, resolve_files=resolve_files and k != "kwargs") for k, v in value.items()}
+        return {str(k): plain(v, resolve_files=resolve_files and k != "kwargs", key=k) for k, v in value.items()}
     if isinstance(value, list):
-        return [plain(item, resolve_files=resolve_files) for item in value]
-    return (_import_path(value) if resolve_files else str(value)) if isinstance(value, Text) else value
+        return [plain(item, resolve_files=resolve_files, key=key) for item in value]
+    if not isinstance(value, Text):
+        return value
+    return _import_path(value) if resolve_files and key in _FUNCTION_KEYS else str(value)
 
 
 def _literal(value: Any, kind: Any) -> Any:
@@ -211,8 +221,7 @@ def part_class(table: Table, axis: type[Part]) -> type[Any]:
 
 def _part(value: Any, axis: type[Part]) -> Any:
     if isinstance(value, Text):
-        is_function = "custom" in axis.registry and (":" in value or "." in value)
-        value = Table.at(value.origin, {"type": "custom", "import_path": value} if is_function else {"type": value})
+        value = part_table(value) if "custom" in axis.registry else Table.at(value.origin, {"type": value})
     if not isinstance(value, Table):
         raise _wrong(value, f'a name such as "{next(iter(axis.registry))}", or a table with a type')
     return _instance(value, part_class(value, axis))

@@ -1,0 +1,161 @@
+"""Peers' quirks as custom parts. `rollout.info` holds the case's inputs for that row, per-token ones lined up."""
+
+import numpy as np
+import torch
+
+
+def field(rollout, name):
+    return np.array([value for span in rollout.spans for value in getattr(span, name)], dtype=float)
+
+
+def sampled(rollout):
+    return np.array([span.sampled for span in rollout.spans for _ in span.token_ids])
+
+
+def gaps(rollout):
+    return (field(rollout, "old_logprobs") - field(rollout, "logprobs"))[sampled(rollout)]
+
+
+def spread_out(rollout, values):
+    """From a value per sampled token to one per token."""
+    full = np.zeros(rollout.num_tokens)
+    full[sampled(rollout)] = values
+    return full
+
+
+def discounted(values, factor):
+    sums = np.array(values, dtype=float)
+    for place in reversed(range(len(sums) - 1)):
+        sums[place] += factor * sums[place + 1]
+    return sums
+
+
+def token_rewards(rollout, reward):
+    rewards = np.zeros(rollout.num_sampled)
+    rewards[-1] = reward
+    return rewards
+
+
+def kl_to_reference(rollout, estimator):
+    x = field(rollout, "old_logprobs") - field(rollout, "ref_logprobs")
+    k3 = (np.expm1(-x) + x).clip(max=10)
+    return {"k1": x, "kl": x, "abs": abs(x), "k2": x**2 / 2, "mse": x**2 / 2, "k3": k3, "low_var_kl": k3}[estimator]
+
+
+# Filters and weights
+
+
+def nonzero(rollout, name):
+    return np.array(rollout.info[name]) != 0
+
+
+def small_logprob_error(rollout, threshold):
+    return [np.exp(abs(gaps(rollout))).mean() <= threshold] * rollout.num_tokens
+
+
+def listed(rollout, name):
+    return rollout.info[name]
+
+
+def listed_advantage(rollout, advantage, name, tau):
+    return tau * advantage.numpy() * rollout.info[name]
+
+
+def advantage_per_token(rollout, advantage):
+    return advantage / rollout.num_sampled
+
+
+# Shaping
+
+
+def weighted_parts(group, weights):
+    return [np.dot(list(rollout.rewards.values()), weights) for rollout in group]
+
+
+def less_greedy(rewards, group):
+    return rewards.numpy() - [rollout.info["greedy_rewards"] for rollout in group]
+
+
+def capped_overlong(rewards, group, max_length, buffer):
+    lengths = np.array([rollout.info["lengths"] for rollout in group])
+    return rewards.numpy() - ((lengths - max_length + buffer) / buffer).clip(0, 1)
+
+
+# Estimators
+
+
+def given(group):
+    return [rollout.info["advantages"] for rollout in group]
+
+
+def teacher_surplus(group):
+    return [field(rollout, "teacher_logprobs") - field(rollout, "old_logprobs") for rollout in group]
+
+
+def leave_one_out_scaled(rewards):
+    advantages = []
+    for place, reward in enumerate(rewards):
+        others = torch.cat([rewards[:place], rewards[place + 1 :]])
+        deviation = others.std() if len(others) > 1 else 0
+        difference = reward - others.mean() if len(others) else 0 * reward
+        advantages.append(difference / (deviation + 1e-6) if deviation > 0 else difference)
+    return advantages
+
+
+def returns(rewards, group, gamma, kl_coef, kl):
+    def own(rollout, reward):
+        penalty = kl_coef * kl_to_reference(rollout, kl)[sampled(rollout)]
+        return spread_out(rollout, discounted(token_rewards(rollout, reward) - penalty, gamma))
+
+    return list(map(own, group, rewards.tolist()))
+
+
+def reward_less_kl(rewards, group, baseline, kl_coef, kl):
+    rewards = (rewards - baseline * rewards.mean()).tolist()
+    return [reward - kl_coef * kl_to_reference(rollout, kl) for rollout, reward in zip(group, rewards, strict=True)]
+
+
+def gae(rewards, group, gamma, lam, alpha=0):
+    def own(rollout, reward):
+        values = np.array(rollout.info["values"])[sampled(rollout)]
+        errors = token_rewards(rollout, reward) + gamma * np.append(values[1:], 0) - values
+        decay = 1 - 1 / max(1, alpha * len(values)) if alpha else lam
+        return spread_out(rollout, discounted(errors, gamma * decay))
+
+    return list(map(own, group, rewards.tolist()))
+
+
+def optimal_token_baseline(rewards, group, by_sampled_index, zero_tail, eps):
+    """Rows are aligned by position in the response, or by index among the sampled tokens."""
+    places = [np.flatnonzero(sampled(rollout)[len(rollout.spans[0].token_ids) :]) for rollout in group]
+    if by_sampled_index:
+        places = [np.arange(len(own)) for own in places]
+    energy = np.zeros((len(group), 1 + max(own[-1] for own in places)))
+    for row, rollout in enumerate(group):
+        steps = 1 - 2 * np.exp(field(rollout, "old_logprobs")) + rollout.info["sum_pi_squared"]
+        energy[row, places[row]] = steps[sampled(rollout)].cumsum()
+    baselines = np.tile(rewards.numpy() @ energy / (energy.sum(0) + eps), (len(group), 1)) * (len(group) > 1)
+    counts = np.array([len(own) for own in places])
+    if zero_tail and len(group) > 1 and (second := np.sort(counts)[-2]) < counts.max():
+        baselines[counts.argmax(), second:] = 0
+    return [spread_out(own, rewards[row].item() - baselines[row, places[row]]) for row, own in enumerate(group)]
+
+
+# Normalisers
+
+
+def by_reward_spread(advantage, rewards, eps):
+    return advantage / (rewards.std() + eps)
+
+
+def by_nonzero_share(advantage, rewards, divisor):
+    return advantage * len(rewards) / max(1, int(rewards.count_nonzero())) / divisor
+
+
+def whiten_biased(advantage, mask):
+    return (advantage - advantage[mask].mean()) / advantage[mask].var(correction=0).clamp(min=1e-8).sqrt()
+
+
+def by_mean_correction(advantage, rollouts, level, threshold):
+    own = [gaps(rollout) if level == "token" else gaps(rollout).sum(keepdims=True) for rollout in rollouts]
+    return advantage / np.exp(np.concatenate([gap for gap in own if len(gap)])).clip(max=threshold).mean()
