@@ -38,6 +38,11 @@ class FullyShardedStrategy(ModelParallelStrategy):
         super().__init__(tensor_parallel_size=1)
         self.ranks = Ranks()
 
+    def _configure_launcher(self) -> None:
+        # The launcher leaves LOCAL_RANK set, after which any child of this process would wait for ranks to join it.
+        if self.world_size > 1:
+            super()._configure_launcher()
+
     @property
     def starts_own_ranks(self) -> bool:
         """As opposed to torchrun or Slurm starting them."""
@@ -62,7 +67,7 @@ class FullyShardedStrategy(ModelParallelStrategy):
         if self.world_size > 1:
             port, first = self.cluster_environment.main_port, self.global_rank == 0
             listener = socket.create_server(("127.0.0.1", port)).detach() if first else None
-            store = dist.TCPStore("127.0.0.1", port, self.world_size, first, _PATIENCE, master_listen_fd=listener)
+            store = dist.TCPStore("127.0.0.1", port, self.world_size, first, master_listen_fd=listener)
             if not first:
                 threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
         device = self.root_device if self.root_device.type == "cuda" else None
