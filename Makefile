@@ -26,6 +26,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: setup
+	$(BIN)/python -m lossdsl.reference docs
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
