@@ -1,5 +1,6 @@
 """Filters that keep or drop whole spans."""
 
+import functools
 from collections.abc import Iterator
 from typing import Literal
 
@@ -44,8 +45,12 @@ class Role(Filter):
         return tokens.where_span(self.verdict)
 
     def verdict(self, kind: Span) -> bool:
-        right_tool = kind.role != "tool" or self.tool_names is None or kind.tool_name in self.tool_names
+        right_tool = kind.role != "tool" or self.tool_names is None or kind.tool_name in self._tools
         return kind.role in self.roles and right_tool
+
+    @functools.cached_property
+    def _tools(self) -> frozenset[str]:
+        return frozenset(self.tool_names or ())
 
 
 @attrs.frozen

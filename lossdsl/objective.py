@@ -65,7 +65,7 @@ class Objective:
         from lossdsl.evaluation import Evaluation
         from lossdsl.head import maths_dtype
 
-        if entropy is None and "entropy" in self.needs:
+        if entropy is None and self._reads_entropy(batch):
             raise MissingInputError("the objective reads entropy; pass entropy=, with a value per token")
         for name, values in {"logprobs": logprobs, "entropy": entropy}.items():
             if not isinstance(values, torch.Tensor) and (values is not None or name == "logprobs"):
@@ -118,10 +118,14 @@ class Objective:
             batch.token_ids[batch.scored],
             batch.temperature[batch.scored],
             evaluation,
-            entropy=any("entropy" in selection.reads for selection in batch.selections),
+            entropy=self._reads_entropy(batch),
             whole=evaluation.whole_rollouts(),
         )
         return evaluation.output(loss)
+
+    def _reads_entropy(self, batch: Batch) -> bool:
+        # Also on a batch whose environments do not, so that the entropy metric means one thing throughout a run.
+        return "entropy" in self.needs or any("entropy" in selection.reads for selection in batch.selections)
 
 
 def _misfit(name: str, values: Tensor, shape: str) -> ShapeError:

@@ -113,7 +113,7 @@ class _Reader:
         if "extends" not in table:
             return table if env or "losses" in table else merge(_IMPLIED, table)
         name, origin = table["extends"], table.origin_of("extends")
-        if not isinstance(name, Text):
+        if not isinstance(name, Text) or not name:
             raise SpecError(origin.problem(f"must be a recipe's name or a path, in quotes, not {name!r:.80}"))
         folder = Path(origin.source.name).parent if chain and origin.source.folder != RECIPES else origin.source.folder
         base = self.read(_find(name, folder, origin), chain, origin, env=env)

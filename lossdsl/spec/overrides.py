@@ -34,7 +34,7 @@ def _parse_value(key: str, text: str) -> Any:
         return float(text)
     try:
         # In a list, so that nothing can follow the value: `1 # 2` is text, and not 1.
-        (value,) = tomli.loads(f"value = [{text}]")["value"]
+        value, _ = tomli.loads(f"value = [{text}, 0]")["value"]
     except (ValueError, RecursionError) as error:
         if text.lstrip().startswith(("[", "{")):
             cause = f"{text!r:.80} is not valid TOML; strings in a list or table need quotes that the shell keeps"

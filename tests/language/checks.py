@@ -67,7 +67,9 @@ def junk_changes_nothing(objective, rollouts, junk, *, filters_read_scores=False
         for span in rollout.spans:
             own, unselected = np.split(unselected, [len(span.token_ids)])
             for name in () if span.sampled and filters_read_scores else ("logprobs", *SCORE_FIELDS):
-                setattr(span, name, np.where(own | (name == "logprobs" and not span.sampled), junk, getattr(span, name)))
+                setattr(
+                    span, name, np.where(own | (name == "logprobs" and not span.sampled), junk, getattr(span, name))
+                )
     (clean, clean_gradients), (out, gradients) = (evaluate(objective, objective.prepare(x)) for x in (rollouts, spoilt))
     assert_close((out.loss, out.metrics, gradients), (clean.loss, clean.metrics, clean_gradients), rtol=0, atol=0)
 
