@@ -31,11 +31,7 @@ class Evaluation:
         env_of = np.array([batch.totals.envs.index(rollout.env) for rollout in batch.rollouts], dtype=np.int64)
         self._env = to_device(env_of[self._rollout_of], device)
         self._selections = [
-            (
-                part,
-                to_device(part.slots, device),
-                *(to_device(x, device, dtype) for x in (part.weight, part.coefficient)),
-            )
+            (part, to_device(part.slots, device), to_device(np.stack([part.weight, part.coefficient]), device, dtype))
             for part in batch.selections
             if len(part.slots)
         ]
@@ -57,7 +53,7 @@ class Evaluation:
         stop = start + len(logprobs)
         self._logprobs[start:stop] = logprobs.detach()
         total = logprobs[:0].sum()  # a zero that can be differentiated
-        for selection, all_slots, weight, coefficient in self._selections:
+        for selection, all_slots, (weight, coefficient) in self._selections:
             own = slice(*np.searchsorted(selection.slots, (start, stop)).tolist())
             if own.start == own.stop:
                 continue

@@ -2,10 +2,12 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +17,9 @@ RowLoss = Callable[[int, Tensor, Tensor | None], Tensor]
 # By device type: the rows in a tile, and the logits that a tile may grow to in order to hold a whole rollout.
 _TILE_ROWS = {"cpu": 512, "cuda": 4096}
 _MAX_TILE_LOGITS = {"cpu": 2**27, "cuda": 2**30}
-# A CPU walks a tile in strips of this many logits, so that the softmax's temporaries stay in its cache.
-_STRIP_LOGITS = 2**17
+# A CPU walks a tile in strips of this many logits, so that the softmax's passes stay in its cache.
+_STRIP_LOGITS = 2**20
+_HUGE_PAGE_BYTES = 2**22
 
 
 def maths_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -25,7 +28,10 @@ def maths_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @attrs.frozen(eq=False)
 class Head:
-    """logits = softcap * tanh(logit_scale * (hidden @ weight.T + bias) / softcap) / temperature."""
+    """logits = softcap * tanh(logit_scale * (hidden @ weight.T + bias) / softcap) / temperature.
+
+    Target i is predicted by `hidden[i]`, or by `hidden[rows[i]]` if `rows` is given.
+    """
 
     weight: Tensor
     bias: Tensor | None = None
@@ -35,11 +41,11 @@ class Head:
 
     @torch.no_grad()
     def score(
-        self, hidden: Tensor, targets: Tensor, temperature: Tensor, entropy: bool = False
+        self, hidden: Tensor, targets: Tensor, temperature: Tensor, entropy: bool = False, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Each row's logprob of its target, and its entropy if asked for, with no gradient."""
         with torch.autocast(hidden.device.type, enabled=False):
-            return _Tiles(self, hidden, targets, temperature, entropy).score(0, len(hidden))
+            return _Tiles(self, hidden, rows, targets, temperature, entropy).score(0, len(targets))
 
     def loss(
         self,
@@ -48,6 +54,7 @@ class Head:
         temperature: Tensor,
         row_loss: RowLoss,
         *,
+        rows: Tensor | None = None,
         entropy: bool = False,
         whole: Sequence[tuple[int, int]] = (),
     ) -> Tensor:
@@ -59,10 +66,10 @@ class Head:
         wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             longest = max((stop - start for start, stop in whole), default=0)
-            tiles = _Tiles(self, hidden, targets, temperature, entropy, longest)
+            tiles = _Tiles(self, hidden, rows, targets, temperature, entropy, longest)
             gradients = tiles.empty_gradients(wanted)
             total = hidden.new_zeros((), dtype=tiles.dtype)
-            for start, stop in _blocks(len(hidden), tiles.rows, whole):
+            for start, stop in _blocks(len(targets), tiles.size, whole):
                 logprobs, entropies = tiles.score(start, stop)
                 if not any(wanted):
                     total += row_loss(start, logprobs, entropies)
@@ -73,8 +80,9 @@ class Head:
                     slopes = torch.autograd.grad(loss, scores, materialize_grads=True)
                 total += loss
                 tiles.backward(start, stop, slopes, gradients)
-        result: Tensor = _Precomputed.apply(total, gradients, *operands) if any(wanted) else total
-        return result
+        if any(wanted):
+            total = _Precomputed.apply(total, gradients, *operands)  # type: ignore[no-untyped-call]
+        return total
 
 
 def _blocks(rows: int, tile_rows: int, whole: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
@@ -90,76 +98,110 @@ def _blocks(rows: int, tile_rows: int, whole: Sequence[tuple[int, int]]) -> Iter
 
 
 class _Tiles:
-    """One buffer of logits, reused for each tile of rows."""
+    """One buffer, which holds each tile's logits, then their softmax, then their gradient."""
 
     def __init__(
-        self, head: Head, hidden: Tensor, targets: Tensor, temperature: Tensor, entropy: bool, longest: int = 0
+        self,
+        head: Head,
+        hidden: Tensor,
+        rows: Tensor | None,
+        targets: Tensor,
+        temperature: Tensor,
+        entropy: bool,
+        longest: int = 0,
     ) -> None:
         self.dtype = maths_dtype(hidden.dtype)
         # Matmuls run in the precision of the hidden states, as they would under autocast.
-        self._hidden, self._weight, self._bias = hidden, head.weight.to(hidden.dtype), head.bias
-        self._targets, self._temperature = targets[:, None], temperature.to(self.dtype)[:, None]
-        self._transform = head.logit_scale, head.softcap
-        self._entropy = entropy
+        self._head, self._hidden, self._weight = head, hidden, head.weight.to(hidden.dtype)
+        self._rows = torch.arange(len(hidden), device=hidden.device) if rows is None else rows
+        self._targets, self._temperature, self._entropy = targets[:, None], temperature[:, None], entropy
         kind, vocabulary = "cuda" if hidden.is_cuda else "cpu", len(head.weight)
-        self.rows = max(_TILE_ROWS[kind], min(longest, _MAX_TILE_LOGITS[kind] // vocabulary))
-        self._strip_rows = self.rows if hidden.is_cuda else max(1, _STRIP_LOGITS // vocabulary)
-        dtype = maths_dtype(hidden.dtype) if head.fp32_logits else hidden.dtype
-        self._buffer = hidden.new_empty((min(self.rows, len(hidden)), vocabulary), dtype=dtype)
+        self.size = max(_TILE_ROWS[kind], min(longest, _MAX_TILE_LOGITS[kind] // vocabulary))
+        self._strip_rows = self.size if hidden.is_cuda else max(1, _STRIP_LOGITS // vocabulary)
+        shape = min(self.size, len(targets)), vocabulary
+        self._buffer = _empty(shape, self.dtype if head.fp32_logits else hidden.dtype, hidden.device)
         self._buffered: slice | None = None
 
     def empty_gradients(self, wanted: list[bool]) -> list[Tensor | None]:
-        shapes = (self._hidden.shape, self._weight.shape, self._weight.shape[:1])
-        dtypes = (self._hidden.dtype, self.dtype, self.dtype)  # sums over tiles are kept in fp32
+        """Sums over tiles are kept in fp32."""
         # The first tile overwrites the weight's gradient, which saves a pass over the largest tensor here.
-        self._fresh = len(self._hidden) > 0
-        makers = (torch.empty, torch.empty if self._fresh else torch.zeros, torch.zeros)
+        self._fresh = len(self._targets) > 0
+        weight = _empty(self._weight.shape, self.dtype, self._hidden.device) if wanted[1] else None
         return [
-            make(shape, dtype=dtype, device=self._hidden.device) if want else None
-            for want, make, shape, dtype in zip(wanted, makers, shapes, dtypes, strict=True)
+            self._hidden.new_zeros(self._hidden.shape) if wanted[0] else None,
+            weight if weight is None or self._fresh else weight.zero_(),
+            self._hidden.new_zeros(len(self._weight), dtype=self.dtype) if wanted[2] else None,
         ]
 
     def score(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
-        scores = self._hidden.new_empty((2 if self._entropy else 1, stop - start), dtype=self.dtype)
-        score_rows = _on_device(_score_rows, self._hidden)
-        for tile in _slices(start, stop, self.rows):
-            for strip, logits in self._strips(tile):
-                scores[:, strip.start - start : strip.stop - start] = score_rows(
-                    logits, self._bias, self._targets[strip], self._temperature[strip], *self._transform, self._entropy
-                )
-        return scores[0].clone(), scores[1].clone() if self._entropy else None
+        scores = self._hidden.new_empty((stop - start, 3), dtype=self.dtype)
+        for tile in _slices(start, stop, self.size):
+            self._fill(tile)
+            scores[tile.start - start : tile.stop - start] = self._scores
+        return scores[:, 0].clone(), scores[:, 1].clone() if self._entropy else None
+
+    def _fill(self, tile: slice) -> None:
+        """Leaves a tile's softmax in the buffer."""
+        head, logits = self._head, self._buffer[: tile.stop - tile.start]
+        self._states = self._hidden.index_select(0, self._rows[tile])
+        _matmul_into(logits, self._states, self._weight.T, add=False)
+        gain = (head.softcap or head.logit_scale) / self._temperature[tile].to(self.dtype)
+        squash = head.logit_scale / head.softcap if head.softcap else None
+        options = {"bias": head.bias, "squash": squash, "entropy": self._entropy}
+        self._scores = torch.cat(self._by_strip(_softmax_in_place, logits, self._targets[tile], gain, **options))
+        self._buffered = tile
 
     def backward(self, start: int, stop: int, slopes: Sequence[Tensor], gradients: list[Tensor | None]) -> None:
         """Adds to `gradients` those of a block, from the loss's slopes in its logprobs and entropies."""
         hidden_gradient, weight_gradient, bias_gradient = gradients
-        overwrite_rows = _on_device(_overwrite_with_gradient, self._hidden)
-        for tile in reversed(_slices(start, stop, self.rows)):  # the last tile's logits are still in the buffer
-            for strip, logits in self._strips(tile):
-                own = [slope[strip.start - start : strip.stop - start, None] for slope in slopes]
-                overwrite_rows(
-                    logits, self._bias, self._targets[strip], self._temperature[strip], *self._transform, *own
-                )
-            self._buffered = None
-            logit_gradient = self._buffer[: tile.stop - tile.start].to(self._hidden.dtype)
+        for tile in reversed(_slices(start, stop, self.size)):  # the last tile is still in the buffer
+            if self._buffered != tile:
+                self._fill(tile)
+            own = [slope[tile.start - start : tile.stop - start, None] for slope in slopes]
+            matrix, factors = self._logit_gradient(tile, *own)
             if hidden_gradient is not None:
-                torch.mm(logit_gradient, self._weight, out=hidden_gradient[tile])
+                hidden_gradient.index_add_(0, self._rows[tile], (matrix @ self._weight).mul_(factors))
             if weight_gradient is not None:
-                _matmul_into(weight_gradient, logit_gradient.T, self._hidden[tile], add=not self._fresh)
+                _matmul_into(weight_gradient, matrix.T, self._states.mul_(factors), add=not self._fresh)
             if bias_gradient is not None:
-                bias_gradient += logit_gradient.sum(0, dtype=self.dtype)
+                _matmul_into(bias_gradient[None], factors.T.to(matrix.dtype), matrix, add=True)
             self._fresh = False
 
-    def _strips(self, tile: slice) -> Iterator[tuple[slice, Tensor]]:
-        """The rows of a tile with their raw logits, which are computed unless the buffer holds them."""
-        logits = self._buffer[: tile.stop - tile.start]
-        if self._buffered != tile:
-            _matmul_into(logits, self._hidden[tile], self._weight.T, add=False)
-            self._buffered = tile
-        return zip(_slices(tile.start, tile.stop, self._strip_rows), logits.split(self._strip_rows), strict=True)
+    def _logit_gradient(
+        self, tile: slice, logprob_slope: Tensor, entropy_slope: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As a matrix and a factor for each of its rows. Usually the matrix is the softmax, but for the targets."""
+        matrix, temperature = self._buffer[: tile.stop - tile.start], self._temperature[tile].to(self.dtype)
+        logprobs, entropies, log_totals = self._scores.split(1, dim=1)
+        factors, softcap = self._head.logit_scale / temperature, self._head.softcap
+        if entropy_slope is None and softcap is None:
+            at_targets, factors = logprobs.expm1(), factors * -logprob_slope
+        else:
+            reach = temperature / softcap if softcap else torch.zeros_like(temperature)
+            entropy_slope = torch.zeros_like(logprobs) if entropy_slope is None else entropy_slope
+            columns = logprob_slope, entropy_slope, entropies, log_totals, reach
+            at_targets = _curved_gradient(logprobs.exp(), logprobs, 1, *columns)
+            self._by_strip(_curved_gradient_in_place, matrix, *columns)
+        self._buffered = None
+        return matrix.scatter_(1, self._targets[tile], at_targets.to(matrix.dtype)).to(self._hidden.dtype), factors
+
+    def _by_strip(self, step: Callable[..., Any], *tensors: Tensor, **options: Any) -> list[Any]:
+        if self._hidden.is_cuda:
+            return [_run_compiled(step, *tensors, **options)]
+        return [step(*strip, **options) for strip in zip(*(x.split(self._strip_rows) for x in tensors), strict=True)]
 
 
 def _slices(start: int, stop: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """numpy asks the system for huge pages, which are several times quicker to touch for the first time."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = np.empty(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(*shape)
 
 
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
@@ -170,62 +212,62 @@ def _matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(add))
 
 
-def _tempered(
-    raw: Tensor, bias: Tensor | None, temperature: Tensor, scale: float, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """The logits that the softmax sees, and their slope in the raw ones."""
-    logits = raw.to(temperature.dtype) if bias is None else raw.to(temperature.dtype) + bias
-    if softcap is None:
-        return logits * (scale / temperature), scale / temperature
-    squashed = (logits * (scale / softcap)).tanh()
-    return squashed * (softcap / temperature), (1 - squashed.square()) * (scale / temperature)
-
-
-def _score_rows(
-    raw: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    temperature: Tensor,
-    scale: float,
-    softcap: float | None,
-    entropy: bool,
+def _softmax_in_place(
+    raw: Tensor, targets: Tensor, gain: Tensor, bias: Tensor | None, squash: float | None, entropy: bool
 ) -> Tensor:
-    logprobs = _tempered(raw, bias, temperature, scale, softcap)[0].log_softmax(1)
-    chosen = logprobs.gather(1, targets)
-    return torch.cat([chosen, -_p_log_p(logprobs).sum(1, keepdim=True)], 1).T if entropy else chosen.T
+    """Returns three columns: the target's logprob, the entropy (0 unless asked for), and the log-sum-exp."""
+    logits = raw.to(gain.dtype)  # `raw` itself, unless that is narrower
+    if bias is not None:
+        logits += bias
+    if squash is not None:
+        logits.mul_(squash).tanh_()
+    peaks = logits.mul_(gain).amax(1, keepdim=True)
+    chosen = logits.gather(1, targets) - peaks
+    totals = logits.sub_(peaks).exp_().sum(1, keepdim=True)
+    raw.copy_(logits.div_(totals))
+    entropies = -(logits * _log(logits)).sum(1, keepdim=True) if entropy else torch.zeros_like(totals)
+    return torch.cat([chosen - totals.log(), entropies, peaks + totals.log()], 1)
 
 
-def _overwrite_with_gradient(
-    raw: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    temperature: Tensor,
-    scale: float,
-    softcap: float | None,
+def _curved_gradient(
+    probabilities: Tensor,
+    logprobs: Tensor,
+    is_target: int,
     logprob_slope: Tensor,
-    entropy_slope: Tensor | None = None,
-) -> None:
-    logits, slope = _tempered(raw, bias, temperature, scale, softcap)
-    probabilities = logits.softmax(1)
-    gradient = probabilities * -logprob_slope
-    if entropy_slope is not None:
-        terms = _p_log_p(logits.log_softmax(1))
-        gradient -= entropy_slope * (terms - probabilities * terms.sum(1, keepdim=True))
-    raw.copy_(gradient.scatter_add_(1, targets, logprob_slope).mul_(slope))
+    entropy_slope: Tensor,
+    entropies: Tensor,
+    log_totals: Tensor,
+    reach: Tensor,
+) -> Tensor:
+    """The gradient in the logits when the entropy or a soft-cap has a say. `reach` turns a logit into its tanh."""
+    gradient = logprob_slope * is_target - probabilities * (logprob_slope + entropy_slope * (logprobs + entropies))
+    return gradient * (1 - ((logprobs + log_totals) * reach).square()).clamp(min=0)
 
 
-def _p_log_p(logprobs: Tensor) -> Tensor:
-    # The floor keeps a logit of minus infinity, which a bias may hold, from giving 0 * inf.
-    return logprobs.exp() * logprobs.clamp(min=-1e30)
+def _curved_gradient_in_place(softmax: Tensor, *columns: Tensor) -> None:
+    probabilities = softmax.to(columns[0].dtype)
+    softmax.copy_(_curved_gradient(probabilities, _log(probabilities), 0, *columns))
 
 
-def _on_device(function: Callable[..., Any], like: Tensor) -> Callable[..., Any]:
-    return _compiled(function) if like.is_cuda else function
+def _log(probabilities: Tensor) -> Tensor:
+    """Finite, so that a probability of 0 never gives 0 * inf."""
+    return probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log_()
+
+
+def _run_compiled(step: Callable[..., Any], *tensors: Tensor, **options: Any) -> Any:
+    """Compiles once for any number of rows. torch would treat one row, or a view, as a case of its own."""
+    if len(tensors[0]) == 1:
+        return step(*tensors, **options)
+    matrix, *columns = tensors
+    operands = [matrix.detach(), *(column.clone(memory_format=torch.contiguous_format) for column in columns)]
+    for operand in operands:
+        torch._dynamo.mark_dynamic(operand, 0)
+    return _compiled(step)(*operands, **options)
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(step)
 
 
 class _Precomputed(torch.autograd.Function):
@@ -234,11 +276,19 @@ class _Precomputed(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, total: Tensor, gradients: list[Tensor | None], *operands: Tensor | None) -> Tensor:
         context.save_for_backward(*gradients)
+        context.dtypes = [None if operand is None else operand.dtype for operand in operands]
         return total.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not upstream.is_cuda and upstream == 1:  # looking costs a CPU nothing, and saves it a copy of the weight
+        if not upstream.is_cuda and upstream == 1:  # looking costs a CPU nothing, and saves it a pass over the weight
             return None, None, *context.saved_tensors
-        return None, None, *(None if saved is None else saved * upstream for saved in context.saved_tensors)
+        needed_again = torch._C._autograd._get_current_graph_task_keep_graph()
+
+        def scaled(saved: Tensor, dtype: torch.dtype) -> Tensor:
+            out = torch.empty_like(saved, dtype=dtype) if needed_again or saved.dtype != dtype else saved
+            return torch.mul(saved, upstream, out=out)
+
+        pairs = zip(context.saved_tensors, context.dtypes, strict=True)
+        return None, None, *(None if saved is None else scaled(saved, dtype) for saved, dtype in pairs)

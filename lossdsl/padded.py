@@ -49,7 +49,8 @@ def from_padded(
         for own, run in itertools.groupby(np.flatnonzero(present[row]), was_sampled[row].item):
             places = list(run)
             role = "assistant" if own else "tool" if spans else "user"
-            spans.append(Span(role, sampled=own, **{name: values[row, places] for name, values in columns.items()}))
+            fields = {name: values[row, places].tolist() for name, values in columns.items()}
+            spans.append(Span(role, sampled=own, **fields))
         rollouts.append(
             Rollout(f"{group}_g{row}", str(group), env, reward, temperature=temperature, info={"row": row}, spans=spans)
         )

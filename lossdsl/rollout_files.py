@@ -1,7 +1,6 @@
 """Rollouts on disk: JSON Lines, one rollout a line."""
 
 import collections
-import functools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,7 @@ FORMAT = 1
 MAX_LINE_CHARACTERS = 2**28
 
 _Record = TypeVar("_Record", Rollout, Span)
+_DEFAULTS = {cls: {field.name: default_of(field) for field in attrs.fields(cls)} for cls in (Rollout, Span)}
 
 
 def read_rollouts(path: str | os.PathLike[str]) -> list[Rollout]:
@@ -96,7 +96,7 @@ def _span(index: int, record: object) -> Span:
 def _build(cls: type[_Record], record: object) -> _Record:
     if not isinstance(record, dict):
         raise RolloutError(f"expected a JSON object, not {record!r:.40}")
-    defaults = _defaults(cls)
+    defaults = _DEFAULTS[cls]
     for key in record.keys() - defaults.keys():
         raise RolloutError(f"unknown key {key!r:.80}; {suggest(key, defaults)}")
     # Table libraries write null for a field that a row lacks, and 5.0 for 5 in a column that has one.
@@ -114,14 +114,9 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-@functools.cache
-def _defaults(cls: type) -> dict[str, Any]:
-    return {field.name: default_of(field) for field in attrs.fields(cls)}
-
-
 def _stated(record: Rollout | Span) -> dict[str, Any]:
     return {
-        key: value for key, default in _defaults(type(record)).items() if (value := getattr(record, key)) != default
+        key: value for key, default in _DEFAULTS[type(record)].items() if (value := getattr(record, key)) != default
     }
 
 
