@@ -1,6 +1,7 @@
 """A resolved spec in words: what each environment trains, where that was written, and what it costs."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -62,7 +63,7 @@ def _term(term: Term, provenance: Provenance) -> dict[str, Any]:
     return {
         "name": term.name,
         "primary": term.primary,
-        "filters": [describe(part) for part in term.filters],
+        "filters": [_with_defaults(part) for part in term.filters],
         "weight": _with_defaults(term.weight),
         "loss": _with_defaults(term.loss),
         "formula": _formula(term.loss),
@@ -77,13 +78,13 @@ def _term(term: Term, provenance: Provenance) -> dict[str, Any]:
 
 
 def _with_defaults(part: Part) -> str:
-    """A part with every parameter's value, since its formula reads them all."""
+    """A part with every parameter's value, so that the reader need not know the defaults."""
     values = {key: getattr(part, key) for key in keys_of(type(part)) if key != "formula" or not isinstance(part, Core)}
     stated = [f"{key}={describe(value)}" for key, value in values.items() if value not in _UNSET]
     return f"{part.tag}({', '.join(stated)})" if stated else part.tag
 
 
-_UNSET: tuple[Any, ...] = (None, {}, ())
+_UNSET: tuple[Any, ...] = (None, {}, (), math.inf, -math.inf)
 
 
 def _formula(core: Core) -> str:

@@ -10,8 +10,8 @@ from lossdsl.imports import split_import_path
 from lossdsl.parts import ImportPath, Location, Part, non_empty, param, positive, requirement
 from lossdsl.rewards import Reward
 from lossdsl.rollouts import INVALID_TOOL_CALL, MALFORMED_THINKING
+from lossdsl.terms import TrainingMode
 
-TrainingMode = Literal["rl", "sft", "opd"]
 MAX_GENERATED = 1_000_000
 
 _size = requirement(lambda size: 0 < size <= MAX_GENERATED, f"from 1 to {MAX_GENERATED:,}")
