@@ -8,6 +8,7 @@ import torch
 
 import lossdsl
 from lossdsl import Rollout, Span
+from lossdsl.head import Head
 from lossdsl.spec.settings import ModelSettings, TrainerSettings
 from lossdsl.train.model import Policy
 from lossdsl.train.model.attention import ForestMask, forest_attention
@@ -144,4 +145,39 @@ def attention_errors(feed, device, dtype, flash, window=None, softcap=None, widt
     inputs = [tensor.requires_grad_() for tensor in inputs]
     output = forest_attention(None, *inputs, mask, scaling=0.4, softcap=softcap)[0].transpose(1, 2)
     found = output, *torch.autograd.grad(output, inputs, grad)
+    return torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).detach()
+
+
+HEAD_VARIANTS = {
+    "plain": {},
+    "bias and scale": {"bias": True, "logit_scale": 0.7},
+    "entropy": {"entropy": True},
+    "soft-cap": {"softcap": 4.0},
+    "fp32 logits": {"fp32_logits": True},
+    "everything": {"bias": True, "logit_scale": 0.7, "softcap": 4.0, "entropy": True, "whole": True},
+}
+
+
+def head_errors(device, dtype, count, bias=False, entropy=False, whole=False, spread=2, vocabulary=50, **options):
+    """Relative errors of the fused head's logprobs and gradients, against full logits in fp64."""
+    torch.manual_seed(0)
+    operands = [torch.randn(20, 16), torch.randn(vocabulary, 16) * spread / 4, *[torch.randn(vocabulary)] * bias]
+    operands = [tensor.to(device, dtype).requires_grad_() for tensor in operands]
+    rows, targets = (torch.randint(limit, (count,)).to(device) for limit in (20, vocabulary))
+    temperature, slopes = (torch.rand(count) + 0.5).to(device), torch.randn(2, count).to(device)
+
+    def row_loss(start, logprobs, entropies):
+        own = slopes[:, start : start + len(logprobs)]
+        return (own[0] * logprobs).sum() + ((own[1] * entropies).sum() if entropy else 0)
+
+    exact = [tensor.detach().double().requires_grad_() for tensor in operands]
+    logits = torch.nn.functional.linear(exact[0][rows], *exact[1:]) * options.get("logit_scale", 1)
+    logits = cap * (logits / cap).tanh() if (cap := options.get("softcap")) else logits
+    logprobs = (logits / temperature[:, None]).log_softmax(1)
+    chosen = logprobs.gather(1, targets[:, None])[:, 0]
+    expected = chosen, *torch.autograd.grad(2 * row_loss(0, chosen, -(logprobs.exp() * logprobs).sum(1)), exact)
+
+    head, runs = Head(*operands[1:], **options), [(0, count)] * whole
+    loss = head.loss(operands[0], targets, temperature, row_loss, rows=rows, entropy=entropy, whole=runs)
+    found = head.score(operands[0], targets, temperature, entropy, rows)[0], *torch.autograd.grad(2 * loss, operands)
     return torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).detach()

@@ -168,7 +168,7 @@ class Policy(nn.Module):
         per_token = states.rows[batch.parents.numpy()[scored]], batch.token_ids[scored], batch.temperature[scored]
         rows, targets, temperature = (to_device(values, self.device) for values in per_token)
         if head := self._head():
-            return head.score(states.values[rows], targets, temperature, entropy=entropy)
+            return head.score(states.values, targets, temperature, entropy, rows)
         logprobs = (states.values[rows].float() / temperature[:, None]).log_softmax(-1)
         entropies = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1) if entropy else None
         return logprobs.gather(1, targets[:, None])[:, 0], entropies

@@ -1,0 +1,49 @@
+"""The fused head against full logits in fp64, and the steps that a GPU compiles."""
+
+import pytest
+import torch
+
+from lossdsl import head
+from tests.model.helpers import HEAD_VARIANTS, head_errors
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setitem(head._TILE_ROWS, "cpu", 8)
+    monkeypatch.setitem(head._MAX_TILE_LOGITS, "cpu", 0)
+    monkeypatch.setattr(head, "_HUGE_PAGE_BYTES", 1)
+
+
+@pytest.mark.parametrize("variant", HEAD_VARIANTS)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5), (torch.bfloat16, 0.03)]
+)
+def test_head_matches_full_logits(variant, dtype, tolerance):
+    assert head_errors("cpu", dtype, 33, **HEAD_VARIANTS[variant]).max() < tolerance
+
+
+@pytest.mark.parametrize("variant", HEAD_VARIANTS)
+def test_targets_whose_probability_underflows_keep_their_gradient(variant):
+    assert head_errors("cpu", torch.float32, 33, spread=60, **HEAD_VARIANTS[variant]).max() < 1e-4
+
+
+def test_a_kept_graph_gives_the_same_gradient_again():
+    hidden, weight = (torch.randn(5, 4, requires_grad=True) for _ in range(2))
+    loss = 3 * head.Head(weight).loss(hidden, torch.arange(5), torch.ones(5), lambda _, logprobs, __: logprobs.sum())
+    first = [gradient.clone() for gradient in torch.autograd.grad(loss, (hidden, weight), retain_graph=True)]
+    torch.testing.assert_close(list(torch.autograd.grad(loss, (hidden, weight))), first)
+
+
+def test_each_step_compiles_once_for_tiles_of_any_size(monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(head, "_compiled", lambda step: torch.compile(step, backend=backend, fullgraph=True))
+    monkeypatch.setattr(head._Tiles, "_by_strip", lambda _, *args, **options: [head._run_compiled(*args, **options)])
+    for count in (3, 1, 2, 8, 9, 35):
+        assert head_errors("cpu", torch.float32, count, **HEAD_VARIANTS["everything"]).max() < 1e-5
+    assert len(graphs) == 2
