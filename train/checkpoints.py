@@ -8,7 +8,7 @@ import os
 import pickle
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from lossdsl.train.ranks import Ranks
 
 FORMAT = 1
 STATE_FILE = "state.pt"
+_REPLACED = ".replaced"
 
 
 def step_name(step: int) -> str:
@@ -43,9 +44,18 @@ def remove_folder(folder: Path) -> None:
         shutil.rmtree(folder.rename(doomed))
 
 
-@contextlib.contextmanager
-def whole_folder(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """A draft that the ranks fill, and that takes the place of `folder` only if none of them fails."""
+def tidy(checkpoints: Path) -> None:
+    """Clears up after a kill. One that fell between the two renames of a replacement gets the old checkpoint back."""
+    for leftover in checkpoints.glob(".step-*"):
+        original = leftover.with_name(leftover.stem.removeprefix("."))
+        if leftover.suffix == _REPLACED and not original.exists():
+            leftover.rename(original)
+        else:
+            shutil.rmtree(leftover)
+
+
+def write_folder(folder: Path, ranks: Ranks, write: Callable[[Path], None]) -> None:
+    """Each rank writes into a draft, which takes the place of `folder` only if none of them fails."""
     draft = folder.with_name(f".{folder.name}.partial")
 
     def begin() -> None:
@@ -55,13 +65,23 @@ def whole_folder(folder: Path, ranks: Ranks) -> Iterator[Path]:
     def commit() -> None:
         for path in [*draft.iterdir(), draft]:
             _sync(path)
-        remove_folder(folder)
+        replaced = folder.with_name(f".{folder.name}{_REPLACED}")
+        if folder.exists():
+            shutil.rmtree(replaced, ignore_errors=True)
+            folder.rename(replaced)
         _sync(draft.rename(folder).parent)
+        shutil.rmtree(replaced, ignore_errors=True)
 
-    ranks.on_first(begin)
+    def attempt(work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # each library has an error of its own for a full disk
+            raise RunError(f"cannot write {folder}: {error}. What was saved earlier is intact.") from error
+
     try:
-        yield draft
-        ranks.on_first(commit)
+        ranks.on_first(lambda: attempt(begin))
+        ranks.everywhere(lambda: attempt(lambda: write(draft)))
+        ranks.on_first(lambda: attempt(commit))
     finally:
         if ranks.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
@@ -80,17 +100,13 @@ def save(folder: Path, tensors: Mapping[str, Tensor], state: dict[str, Any], ran
         # What is not sharded is the same on every rank.
         own = {name: t for name, t in tensors.items() if isinstance(t, DTensor) or ranks.rank == 0}
         shard = draft / f"shard-{ranks.rank}.safetensors"
-        try:
-            save_file({name: _local(tensor).cpu().contiguous() for name, tensor in own.items()}, shard)
-            _sync(shard)
-            if ranks.rank == 0:
-                with (draft / STATE_FILE).open("wb") as file:
-                    torch.save({"format": FORMAT, "shards": ranks.size, **state}, file)
-        except (SafetensorError, RuntimeError, OSError) as error:
-            raise RunError(f"cannot write the checkpoint {folder}: {error}. Earlier ones are intact.") from error
+        save_file({name: _local(tensor).cpu().contiguous() for name, tensor in own.items()}, shard)
+        _sync(shard)
+        if ranks.rank == 0:
+            with (draft / STATE_FILE).open("wb") as file:
+                torch.save({"format": FORMAT, "shards": ranks.size, **state}, file)
 
-    with whole_folder(folder, ranks) as draft:
-        ranks.everywhere(lambda: write(draft))
+    write_folder(folder, ranks, write)
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -109,7 +125,9 @@ class Shards:
     def __init__(self, folder: Path, state: Mapping[str, Any]) -> None:
         self._folder = folder
         with _reading(folder):
-            files = [safe_open(folder / f"shard-{rank}.safetensors", "pt") for rank in range(state["shards"])]
+            files: list[Any] = [
+                safe_open(folder / f"shard-{rank}.safetensors", "pt") for rank in range(state["shards"])
+            ]
         self._files: list[tuple[Any, set[str]]] = [(file, set(file.keys())) for file in files]
         self.names = self._files[0][1]
 

@@ -18,6 +18,7 @@ from lossdsl.train.collection.filling import Collected
 from lossdsl.train.collection.pipeline import Pipeline
 from lossdsl.train.collection.sources import Sources
 from lossdsl.train.collection.statistics import Metrics
+from lossdsl.train.launcher import Launcher
 from lossdsl.train.ranks import Ranks
 from lossdsl.train.signals import StopRequest
 from lossdsl.train.strategy import ranks_of
@@ -47,7 +48,7 @@ class RolloutData(lightning.LightningDataModule):
         super().__init__()
         self.objective: Objective = lossdsl.compile(spec)
         self.spec = self.objective.spec
-        self._sources = Sources.checked(self.spec)
+        self.sources = Sources.checked(self.spec)
         self._ranks, self._stop = Ranks(), StopRequest()
         self._loop: BackgroundLoop | None = None
         self._pipeline: Pipeline | None = None
@@ -67,7 +68,12 @@ class RolloutData(lightning.LightningDataModule):
 
     def _wait(self, work: Coroutine[Any, Any, _T], *, stoppable: bool = True) -> _T:
         assert self._loop is not None
-        return self._loop.run(work, self._stop.check) if stoppable else self._loop.run(work)
+        return self._loop.run(work, self._check) if stoppable else self._loop.run(work)
+
+    def _check(self) -> None:
+        self._stop.check()
+        if isinstance(launcher := self._fit.strategy.launcher, Launcher):
+            launcher.check()
 
     def setup(self, stage: str) -> None:
         self._ranks, self._stop, self._version = ranks_of(self._fit), StopRequest(), -1
@@ -75,12 +81,13 @@ class RolloutData(lightning.LightningDataModule):
 
     def _open(self) -> None:
         self._loop = BackgroundLoop()
-        self._wait(self._sources.open(self._fit.strategy.root_device, self.spec.run_dir))
+        devices = getattr(self._fit.strategy, "parallel_devices", None) or [self._fit.strategy.root_device]
+        self._wait(self.sources.open(devices, self.spec.run_dir))
         steps = self._fit.max_steps if self._fit.max_steps >= 0 else self.spec.steps
         epochs = self.spec.epochs
         if self._fit.max_epochs not in (None, -1, _LIGHTNING_DEFAULT_EPOCHS):
             epochs = self._fit.max_epochs
-        self._pipeline = Pipeline(self.objective, self._sources, epochs or (1 if steps is None else None), steps)
+        self._pipeline = Pipeline(self.objective, self.sources, epochs or (1 if steps is None else None), steps)
 
     def start(self) -> None:
         """Called once the weights, and any checkpoint, are loaded."""
@@ -97,7 +104,7 @@ class RolloutData(lightning.LightningDataModule):
         self._ranks.everywhere(self._stop.check)
         self._publish(start_batches=True)
         collected = self._ranks.on_first(lambda: self._wait(self.pipeline.batch(step))) or Collected()
-        sampled = frozenset(env.id for env in self._sources.sampled)
+        sampled = frozenset(env.id for env in self.sources.sampled)
         return StepBatch(collected, self.last_step, sampled, time.perf_counter() - started)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
@@ -105,7 +112,7 @@ class RolloutData(lightning.LightningDataModule):
 
     def _publish(self, *, start_batches: bool) -> None:
         step, module = self._fit.global_step, self._fit.lightning_module
-        needed = self._sources.sampled and self._version != step
+        needed = self.sources.sampled and self._version != step
         weights = module.get_submodule("policy").gather_weights() if needed else None  # type: ignore[operator]
         self._version = step
         self._ranks.on_first(lambda: self._wait(self.pipeline.publish(weights, step, start_batches=start_batches)))
@@ -132,15 +139,14 @@ class RolloutData(lightning.LightningDataModule):
     def evaluate_if_due(self) -> dict[str, Metrics] | None:
         """The results by environment, on every rank."""
         settings, step = self.spec.eval, self._fit.global_step
-        if not (
-            settings.every and (step % settings.every == 0 or step >= self.last_step) if step else settings.at_start
-        ):
+        periodic = settings.every and (step % settings.every == 0 or step >= self.last_step)
+        if not (periodic if step else settings.at_start):
             return None
         self._publish(start_batches=False)
 
         async def evaluate() -> dict[str, Metrics]:
             await self.pipeline.published()
-            return evaluation_metrics(await sample_for_evaluation(self._sources), settings)
+            return evaluation_metrics(await sample_for_evaluation(self.sources), settings)
 
         return self._ranks.from_first(lambda: self._wait(evaluate()))
 
@@ -152,17 +158,21 @@ class RolloutData(lightning.LightningDataModule):
         self._saved = state_dict
 
     def teardown(self, stage: str) -> None:
-        self._stop.restore()
-        if self._loop is None:
-            return
+        try:
+            if self._loop is not None:
+                self._close(self._loop)
+        finally:
+            self._stop.restore()  # last, so that a signal does not cut the closing short
+
+    def _close(self, loop: BackgroundLoop) -> None:
         self._saved = self.state_dict()
         try:
             if self._pipeline:
-                self._wait(self._pipeline.close(), stoppable=False)
-            self._wait(self._sources.close(), stoppable=False)
+                loop.run(self._pipeline.close())
+            loop.run(self.sources.close())
         finally:
-            self._loop.close()
             self._loop = self._pipeline = None
+            loop.close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")

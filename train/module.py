@@ -4,6 +4,7 @@ import collections
 import logging
 import math
 import time
+import warnings
 from typing import Any
 
 import attrs
@@ -54,7 +55,7 @@ class PolicyModule(lightning.LightningModule):
         self.objective = lossdsl.compile(spec)
         self.spec = self.objective.spec
         self.accept_changes = accept_changes
-        self.between_steps = False  # the weights are exactly those of `global_step`, so they may be saved
+        self.half_trained = False  # the weights have moved on, and the step or the data position has not
         self._ranks = Ranks()
         self._watchlist = diagnosis.Watchlist.of(self.spec)
         self._non_finite_steps = 0
@@ -66,6 +67,7 @@ class PolicyModule(lightning.LightningModule):
         if self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise Error("leave out Trainer(precision=...): weights must stay fp32, and a GPU computes in bf16 anyway")
         self._ranks = ranks_of(self.trainer)
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # which is how dropout is kept off
 
     def configure_model(self) -> None:
         if not hasattr(self, "policy"):
@@ -92,9 +94,7 @@ class PolicyModule(lightning.LightningModule):
 
     def on_train_start(self) -> None:
         data_of(self.trainer).start()
-        self.between_steps = True
-        if not self.trainer.should_stop:
-            self._evaluate()
+        self._evaluate()  # also after a resume, since a checkpoint comes before its step's evaluation
         if self._random_state:
             restore_random_state(self._random_state, self.device)
             self._random_state = None
@@ -106,14 +106,16 @@ class PolicyModule(lightning.LightningModule):
         try:
             updates = self._ranks.scatter(self._ranks.on_first(lambda: self._deal(annotation, batch)))
         except diagnosis.NothingToTrain:
-            data.settle(batch)  # so that a resumed run goes on to other prompts
+            # As with any flat group, its prompts are spent. In a first batch, the fault is more likely the spec's.
+            if step:
+                data.settle(batch)
             raise
         rate = learning_rate(self.spec.optim, step, batch.last_step)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate
         trained, scores = self._train(updates, batch)
         data.settle(batch)
-        self.between_steps = True
+        self.half_trained = False
 
         sampled = self._ranks.from_first(lambda: self._describe(batch, step))
         timing = {"seconds/waiting": batch.waited, "seconds/training": time.perf_counter() - started}
@@ -175,7 +177,7 @@ class PolicyModule(lightning.LightningModule):
 
     def _step_optimizer(self, *, ends_batch: bool) -> None:
         """Lightning counts the steps of its wrapper alone, which therefore takes one for each batch."""
-        self.between_steps = False
+        self.half_trained = True
         wrapper: Any = self.optimizers()
         if ends_batch:
             wrapper.step()
@@ -219,6 +221,8 @@ class PolicyModule(lightning.LightningModule):
                 callback.on_evaluation(self.trainer, {"step": self.global_step, **metrics})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.half_trained:
+            raise RunError("cannot save in the middle of a step: a resumed run would train on its batch again")
         checkpoint["lossdsl"] = {
             "fingerprint": self.objective.fingerprint,
             "model": unstructure(self.spec.model),

@@ -17,6 +17,11 @@ def is_agreed(error: BaseException) -> bool:
     return getattr(error, _AGREED, False)
 
 
+def is_lost_contact(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError, which starts with the place in its source."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo" in str(error))
+
+
 def agreed(error: Exception) -> Exception:
     setattr(error, _AGREED, True)
     return error
@@ -50,7 +55,7 @@ class Ranks:
 
     def scatter(self, values: Sequence[_T] | None) -> _T:
         """This rank's element of rank 0's `values`."""
-        received: list[Any] = list(values or [None])[:1]
+        received: list[Any] = [values[0] if values else None]
         if self.group is not None:
             dist.scatter_object_list(received, list(values) if values else None, group=self.group, group_src=0)
         own: _T = received[0]
@@ -61,13 +66,10 @@ class Ranks:
         failure: Exception | None = None
         try:
             result = work()
-        except OSError as error:
-            failure = RunError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-            failure.__cause__ = error
         except Exception as error:
             failure = error
         portable = failure
-        if failure and not isinstance(failure, Error):
+        if failure and not isinstance(failure, Error | OSError):
             portable = RunError(f"rank {self.rank} raised {type(failure).__name__}: {failure}")
         if cause := next(filter(None, [failure, *self.gather(portable)]), None):
             raise agreed(cause)

@@ -59,7 +59,8 @@ class Scorers:
         def candidates(field: str) -> Mask:
             tokens = Tokens(rollouts)
             spans = (_may_read(spec.objective_of(r.env), field, span) for r in rollouts for span in r.spans)
-            return tokens.per_span(spans, bool) & tokens.trainable
+            readable: Mask = tokens.per_span(spans, bool)
+            return readable & tokens.trainable
 
         self._fill(early, rollouts, candidates)
         annotation = self.ranks.on_first(lambda: self.objective.annotate(rollouts))
@@ -158,13 +159,13 @@ def _store(field: str, spans: Sequence[Span], values: Floats) -> None:
         if known.all():
             setattr(span, field, values[start:stop].tolist())
         elif known.any():
-            setattr(span, field, np.where(known, values[start:stop], getattr(span, field)).tolist())  # type: ignore[call-overload]
+            setattr(span, field, np.where(known, values[start:stop], getattr(span, field)).tolist())
 
 
 def _score_with_server(
     field: str, settings: ScorerSettings, rollouts: Sequence[Rollout], mask: Mask, timeout: float
 ) -> None:
-    paths = []
+    paths: list[list[Span]] = []
     for index in Tokens(rollouts).rollouts_in(mask):
         if (rollout := rollouts[index]).temperature != 1:
             cause = f"rollout {rollout.id!r} has temperature {rollout.temperature}, but vLLM never tempers its scores"

@@ -10,6 +10,10 @@ from lossdsl.errors import RunError
 _log = logging.getLogger("lossdsl")
 
 
+class Interrupted(RunError):
+    """Ctrl-C, once the run has saved and closed."""
+
+
 class StopRequest:
     """Takes the place of Lightning's SIGTERM handler, which starts a collective in the middle of any other."""
 
@@ -29,10 +33,11 @@ class StopRequest:
 
     def check(self) -> None:
         if self._received:
-            raise RunError(f"stopped by {self._received.name}; the same command resumes the run")
+            kind = Interrupted if self._received == signal.SIGINT else RunError
+            raise kind(f"stopped by {self._received.name}; the same command resumes the run")
 
     def _note(self, number: int, _frame: object) -> None:
         if self._received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = signal.Signals(number)
-        _log.warning("Got %s: saving and stopping. Ctrl-C stops at once, without saving.", self._received.name)
+        _log.warning("Got %s: stopping cleanly. Ctrl-C stops at once, without saving.", self._received.name)

@@ -2,8 +2,6 @@
 
 import os
 import socket
-import threading
-import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,12 +9,14 @@ from typing import Any
 import lightning
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
+from torch._C._distributed_c10d import HashStore, Store, TCPStore
 from torch.optim import Optimizer
 
 from lossdsl.train import checkpoints
+from lossdsl.train.launcher import Launcher
 from lossdsl.train.ranks import Ranks
 
 # Other ranks wait on this group while rank 0 samples, which has deadlines of its own.
@@ -40,8 +40,9 @@ class FullyShardedStrategy(ModelParallelStrategy):
 
     def _configure_launcher(self) -> None:
         # The launcher leaves LOCAL_RANK set, after which any child of this process would wait for ranks to join it.
+        assert self.cluster_environment is not None
         if self.world_size > 1:
-            super()._configure_launcher()
+            self._launcher = Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
 
     @property
     def starts_own_ranks(self) -> bool:
@@ -63,13 +64,11 @@ class FullyShardedStrategy(ModelParallelStrategy):
     def _connect_on_loopback(self) -> None:
         """Left to itself, torch's store listens on every interface."""
         assert self.cluster_environment is not None
-        store: dist.Store = dist.HashStore()
+        store: Store = HashStore()
         if self.world_size > 1:
             port, first = self.cluster_environment.main_port, self.global_rank == 0
             listener = socket.create_server(("127.0.0.1", port)).detach() if first else None
-            store = dist.TCPStore("127.0.0.1", port, self.world_size, first, master_listen_fd=listener)
-            if not first:
-                threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+            store = TCPStore("127.0.0.1", port, self.world_size, first, master_listen_fd=listener)
         device = self.root_device if self.root_device.type == "cuda" else None
         if device:
             torch.cuda.set_device(device)
@@ -119,10 +118,3 @@ class FullyShardedStrategy(ModelParallelStrategy):
                 step = shards.whole(f"optimizer/{name}/step").to(parameter.device)
                 self.optimizers[0].state[parameter] = {"step": step, **moments}
         return state
-
-
-def _exit_with_parent(parent: int) -> None:
-    """A rank that waits in NCCL does not notice that rank 0 was killed."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)

@@ -72,7 +72,7 @@ def accumulate_gradient(
 
 def token_scores(micro_batches: Sequence[Batch], outputs: Sequence[Output]) -> dict[tuple[str, ...], TokenScores]:
     """By each rollout's environment, group and id."""
-    scores = {}
+    scores: dict[tuple[str, ...], TokenScores] = {}
     for batch, output in zip(micro_batches, outputs, strict=True):
         scored, offsets = batch.scored.numpy(), batch.offsets.tolist()
         logprobs = np.full(len(batch), np.nan)

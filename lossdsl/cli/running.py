@@ -2,6 +2,7 @@
 
 import json as jsonlib
 import statistics
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +31,14 @@ def train(spec: str, /, *overrides: str, accept_changes: _Flag = False) -> None:
     """
     loaded = lossdsl.load(spec, overrides)
     _without_loading_bars()
-    lossdsl.train.fit(loaded, accept_changes=accept_changes)
+    from lossdsl.train import fit
+    from lossdsl.train.signals import Interrupted
+
+    try:
+        fit(loaded, accept_changes=accept_changes)
+    except Interrupted as interruption:
+        print(interruption, file=sys.stderr)
+        raise KeyboardInterrupt from None
 
 
 def evaluate(spec: str, /, *overrides: str, out: Path | None = None, json: _Flag = False) -> None:
@@ -152,4 +160,7 @@ def _finish(rollouts: list[lossdsl.Rollout], out: Path | None) -> None:
     for error in list(errors)[:5]:
         Console(stderr=True, soft_wrap=True).print(Text(printable(f"error in {error[:500]}"), "red"))
     if out:
-        lossdsl.write_rollouts(out, rollouts)
+        try:
+            lossdsl.write_rollouts(out, rollouts)
+        except OSError as error:
+            raise lossdsl.RunError(f"cannot write {out}: {error.strerror}") from error

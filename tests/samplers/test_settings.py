@@ -6,6 +6,7 @@ import torch
 from lossdsl.errors import SpecError
 from lossdsl.spec.settings import LoraSettings, ModelSettings, SamplerSettings
 from lossdsl.spec.vllm_args import check_vllm_args
+from lossdsl.train.samplers import sampler_problems
 from lossdsl.train.samplers.vllm import launch
 from tests.models import tiny_model
 from tests.samplers.helpers import on_a_loop, opened
@@ -97,8 +98,18 @@ def test_a_server_spreads_over_its_gpus_unless_told_how():
 
 def test_the_lora_rank_is_rounded_up_to_one_that_vllm_has():
     assert "--max-lora-rank 32" in arguments(LoraSettings(rank=17))
-    with pytest.raises(SpecError, match=r"model\.lora\.rank"):
-        arguments(LoraSettings(rank=513))
+
+
+def test_a_server_needs_gpus_that_no_rank_has_and_a_lora_rank_that_it_can_serve(monkeypatch):
+    monkeypatch.setenv("LOSSDSL_VLLM_COMMAND", "false")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+
+    def refused(gpus, rank):
+        model, ranks = ModelSettings(lora=LoraSettings(rank=rank)), [torch.device("cuda", 0), GPU]
+        return [problem.key for problem in sampler_problems(model, SamplerSettings(gpus=gpus), ranks)]
+
+    assert refused((2, 3), 512) == []
+    assert refused((1, 2), 513) == ["sampler.gpus", "model.lora.rank"]
 
 
 def test_the_server_gets_its_gpus_and_none_of_the_trainers_ranks(monkeypatch):

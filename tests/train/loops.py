@@ -1,7 +1,12 @@
 """Rollout loops whose rewards vary under a random model, or are scripted by the prompt."""
 
+import asyncio
+import os
 import random
+import signal
+import sys
 import zlib
+from pathlib import Path
 
 
 def _luck(episode):
@@ -15,6 +20,32 @@ async def lucky(episode, padding=0):
     episode.add("tool", f"Seen {len(episode.turns[-1].text)}.", tool_name="probe")
     await episode.generate()
     return _luck(episode)
+
+
+async def faulty(episode):
+    """As `lucky`, but in the third step it meets the fault that the environment variables ask for."""
+    reward = await lucky(episode)
+    if episode.policy_version == 2 and (file := os.environ.get("TEST_WAIT_AND_TOUCH")):
+        Path(file).touch()
+        await asyncio.sleep(600)
+    if ending := os.environ.pop("TEST_KILL_ON_OPENING", None):
+
+        def kill(event, arguments):
+            if event == "open" and str(arguments[0]).endswith(ending):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(kill)
+    return reward
+
+
+def add(a: int, b: int, rollout_state) -> int:
+    """Adds two numbers."""
+    rollout_state.update(total=a + b, process=os.getpid())
+    return a + b
+
+
+def total(rollout_state):
+    return {"score": rollout_state.get("total", 0) / 10, "process": rollout_state.get("process", 0)}
 
 
 async def scripted(episode):

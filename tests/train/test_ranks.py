@@ -1,14 +1,13 @@
 """Real FSDP ranks, started as users start them."""
 
 import shutil
-import socket
 import subprocess
-import sys
 
 import pytest
 
 import lossdsl
 from lossdsl.train import fit
+from tests.train.processes import run_on_two_nodes
 from tests.train.runs import (
     ECHO,
     LOSSDSL,
@@ -60,23 +59,7 @@ def test_two_ranks_equal_one_and_each_resumes_the_others_checkpoint(tmp_path, mo
     assert len(list((tmp_path / "run/checkpoints/step-000002").glob("shard-*"))) == 2
 
 
-def run_on_two_nodes(spec, *overrides):
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = ["-m", "lossdsl", "train", spec, "trainer.nodes=2", *overrides]
-    nodes = [subprocess.Popen([*torchrun, f"--node-rank={node}", *command]) for node in range(2)]
-    try:
-        assert [node.wait(400) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
-
-
-def test_two_torchrun_nodes_give_the_plain_gradient(tmp_path, model, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_two_torchrun_nodes_give_the_plain_gradient(tmp_path, model):
     rollouts = make_rollouts(3)
     losses = [{"type": "rl", "loss": "gspo", "filters": [{"type": "top_entropy", "fraction": 0.5}]}, ECHO[1]]
     spec = replay_spec(tmp_path, model, rollouts, losses=losses, trainer={"max_tokens": 50})

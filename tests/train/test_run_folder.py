@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import pickle
+import re
 
 import pytest
 import transformers
@@ -21,6 +22,7 @@ from tests.train.runs import (
     plain_logprobs,
     records,
     replay_spec,
+    sampled_spec,
     saved_rollouts,
 )
 
@@ -167,6 +169,7 @@ def test_a_checkpoint_cannot_run_code(tmp_path, model):
         ("eval.every=2", "eval: needs an environment to sample from"),
         ("trainer.nodes=2", "trainer.nodes: several machines must be started by torchrun"),
         ("envs.other.path=absent.parquet", "envs.other"),
+        ("sampler.temperature=0.5", "sampler.temperature: replayed rollouts train at their own"),
         ("optim.lr=fast", "optim.lr: must be a number"),
     ],
 )
@@ -203,3 +206,16 @@ def test_secrets_stay_out_of_the_run_folder(tmp_path, model):
 def test_the_sparkline_spans_the_whole_history():
     assert (sparkline([]), sparkline([1.0]), sparkline([0, 1, 0.5])) == ("", "▁", "▁█▅")
     assert sparkline(list(range(800)), width=8) == "▁▂▃▄▅▆▇█"
+
+
+def test_sampler_settings_are_refused_before_a_tokenizer_is_looked_for(tmp_path, capsys):
+    spec = sampled_spec(tmp_path, tmp_path / "no-model", sampler={"backend": "transformers", "gpus": [1]})
+    for command in ("train", "rollout"):
+        assert main([command, str(spec)]) == 2
+        assert re.search(r"run.toml:\d+: sampler.gpus: is only for vLLM", capsys.readouterr().err)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_replay_names_the_sampler_keys_that_it_does_not_use(tmp_path, model, caplog):
+    fit(replay_spec(tmp_path, model, make_rollouts(), sampler={"backend": "vllm", "temperature": 0.8}))
+    assert any(message.endswith("Unused: sampler.backend.") for message in caplog.messages)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from lossdsl.rollouts import Rollout
 from lossdsl.spec.settings import EvalSettings
-from lossdsl.train.collection.sources import Sources, together
+from lossdsl.train.collection.sources import Sources
 from lossdsl.train.collection.statistics import Metrics, by_env, by_group, mean, summarise
+from lossdsl.train.tasks import together
 
 _GENERATED_PROMPTS = 64
 

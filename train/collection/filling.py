@@ -19,7 +19,8 @@ from lossdsl.terminal import printable
 from lossdsl.terms import EnvObjective
 from lossdsl.tokens import Tokens
 from lossdsl.train.collection.prompts import Draw, PromptStream
-from lossdsl.train.collection.sources import Sources, together
+from lossdsl.train.collection.sources import Sources
+from lossdsl.train.tasks import together
 from lossdsl.weights import AdvantageWeight
 
 _log = logging.getLogger("lossdsl")
@@ -46,7 +47,8 @@ class Filler:
         self._failing: dict[str, list[int]] = collections.defaultdict(list)  # the sizes of the bad rounds in a row
 
     def first_draws(self) -> list[Draw]:
-        envs, draws = set(self._stream.decks), []
+        envs = set(self._stream.decks)
+        draws: list[Draw] = []
         counts: collections.Counter[str] = collections.Counter()
         while len(draws) < self._settings.groups and (draw := self._stream.draw(envs)):
             draws.append(draw)
@@ -81,7 +83,7 @@ class Filler:
     def _note(self, collected: Collected, draws: list[Draw], groups: list[_Group]) -> None:
         collected.rounds += 1
         collected.draws += draws
-        by_env = collections.defaultdict(list)
+        by_env: dict[str, list[Rollout]] = collections.defaultdict(list)
         for draw, group in zip(draws, groups, strict=True):
             collected.sampled += group
             if draw.env in self._sources.environments:

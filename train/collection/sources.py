@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import torch
@@ -18,20 +18,11 @@ from lossdsl.train.collection.replay import fresh_copy, read_groups
 from lossdsl.train.environments import Environment, check_environment, open_environment
 from lossdsl.train.environments.episode import derive_seed
 from lossdsl.train.rendering import load_renderer
-from lossdsl.train.samplers import Sampler, open_sampler
+from lossdsl.train.samplers import Sampler, changed_keys, open_sampler, sampler_problems
+from lossdsl.train.tasks import together
 
 _log = logging.getLogger("lossdsl")
-_T = TypeVar("_T")
-
-
-async def together(work: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
-    """All the results, or the first failure with the rest cancelled."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in work]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+_SAMPLER_KEYS = ("backend", "urls", "vllm_args", "gpus", "weight_transfer")  # those that mean nothing without one
 
 
 @attrs.define
@@ -70,6 +61,11 @@ class Sources:
             yield spec.problem(f'there is nothing to {wanted}; add [[envs]] with, say, type = "arithmetic"', "envs")
         if (spec.eval.every or spec.eval.at_start) and not self.sampled:
             yield spec.problem("needs an environment to sample from, and replay samples nothing; remove it", "eval")
+        if not self.sampled and changed_keys(spec.sampler, "temperature"):
+            own = {rollout.temperature for groups in self.replayed.values() for group in groups for rollout in group}
+            if other := own - {spec.sampler.temperature}:
+                cause = f"replayed rollouts train at their own temperature, here {min(other):g}; remove this"
+                yield spec.problem(cause, "sampler", "temperature")
         for env in spec.envs:
             if isinstance(env, ReplayEnv) and env.eval_only:
                 yield spec.problem("a replay environment cannot be evaluated", "envs", env.id, "eval_only")
@@ -86,10 +82,20 @@ class Sources:
                 if not (spec.teacher.name or spec.teacher.url):
                     yield spec.problem(f"{env.id!r} distils from a teacher; set teacher.name or teacher.url", "teacher")
 
-    async def open(self, device: torch.device, work_dir: Path) -> None:
-        if not self.sampled:
-            return
+    def check_sampler(self, devices: Sequence[torch.device]) -> None:
+        """Refuses settings that cannot be honoured beside the trainer's devices on this machine."""
         spec = self.spec
+        if self.sampled and (problems := sampler_problems(spec.model, spec.sampler, devices)):
+            raise SpecError(*(spec.problem(problem.cause, *problem.key.split(".")) for problem in problems))
+
+    async def open(self, devices: Sequence[torch.device], work_dir: Path) -> None:
+        spec = self.spec
+        if not self.sampled:
+            # Not refused, so that one file can serve a sampled run and the replay of its rollouts.
+            if unused := changed_keys(spec.sampler, *_SAMPLER_KEYS):
+                _log.warning("Every environment is a replay, so no sampler is opened. Unused: %s.", ", ".join(unused))
+            return
+        self.check_sampler(devices)
         renderer = await asyncio.to_thread(load_renderer, spec.model)
         for env in self.sampled:
             self.environments[env.id] = await asyncio.to_thread(open_environment, env, renderer, spec.seed)
@@ -97,7 +103,7 @@ class Sources:
                 _log.warning("Dropped %d prompts of %r that are longer than max_prompt_tokens.", dropped, env.id)
         longest = max(environment.max_length for environment in self.environments.values())
         self.sampler = await open_sampler(
-            spec.model, spec.sampler, device=device, max_length=longest, work_dir=work_dir
+            spec.model, spec.sampler, device=devices[0], max_length=longest, work_dir=work_dir
         )
         await self.sampler.release_memory()
 

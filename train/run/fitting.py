@@ -1,8 +1,10 @@
 """`lossdsl train`: an ordinary `lightning.Trainer`, set up from the spec."""
 
 import contextlib
+import errno
 import importlib.util
 import logging
+import signal
 import sys
 import uuid
 import warnings
@@ -10,22 +12,24 @@ from collections.abc import Iterator, Sequence
 
 import lightning
 import torch
+from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch import loggers
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 import lossdsl
-from lossdsl.errors import Error, Problem, RunError, SpecError
+from lossdsl.errors import Problem, RunError, SpecError
 from lossdsl.spec import Spec, SpecSource, settings
 from lossdsl.train.data import RolloutData
+from lossdsl.train.launcher import Launcher
 from lossdsl.train.module import PolicyModule
-from lossdsl.train.ranks import is_agreed
+from lossdsl.train.ranks import is_agreed, is_lost_contact
 from lossdsl.train.run.folder import RunFolder
 from lossdsl.train.run.progress import Progress
 from lossdsl.train.run.records import Records, Saving
 from lossdsl.train.strategy import FullyShardedStrategy
 
 _log = logging.getLogger("lossdsl")
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE)
 
 
 def fit(spec: Spec | SpecSource, *, accept_changes: bool = False, callbacks: Sequence[Callback] = ()) -> None:
@@ -34,14 +38,15 @@ def fit(spec: Spec | SpecSource, *, accept_changes: bool = False, callbacks: Seq
     if problems := list(_machine_problems(spec)):
         raise SpecError(*problems)
     data, folder, strategy = RolloutData(spec), RunFolder(spec), FullyShardedStrategy()
+    data.sources.check_sampler(devices_of(spec))
     folder.check(accept_changes=accept_changes)
     with _without_advice(), contextlib.ExitStack() as stack:
         trainer = lightning.Trainer(
             strategy=strategy,
-            accelerator=device_of(spec).type,
+            accelerator=devices_of(spec)[0].type,
             devices=spec.trainer.devices,
             num_nodes=spec.trainer.nodes,
-            max_steps=spec.steps or -1,
+            # The data module ends the run. At `max_steps`, Lightning would skip the export that a kill had cut short.
             max_epochs=-1,
             # The last callback saves, so that a checkpoint never gets ahead of the records.
             callbacks=[Records(folder), Progress(folder), *callbacks, Saving(folder)],
@@ -54,32 +59,53 @@ def fit(spec: Spec | SpecSource, *, accept_changes: bool = False, callbacks: Seq
             enable_model_summary=False,
             default_root_dir=spec.run_dir,
         )
-        latest = max(folder.checkpoints.items(), default=(0, None))
+        stack.enter_context(_stopping_clearly(strategy, spec))
         if trainer.is_global_zero:
             stack.enter_context(folder.claimed())
-            resuming = f", resuming after step {latest[0]}" if latest[1] else ""
+        stack.callback(data.teardown, "fit")  # Lightning leaves it out if a callback fails on the way out
+        step, checkpoint = max(folder.checkpoints.items(), default=(0, None))
+        if trainer.is_global_zero:
+            resuming = f", resuming after step {step}" if checkpoint else ""
             _log.info("Training objective %s in %s%s.", spec.fingerprint, spec.run_dir, resuming)
         trainer.loggers = [_logger(logger, folder) for logger in spec.loggers]
         lightning.seed_everything(spec.seed % 2**32, verbose=False)
-        try:
-            trainer.fit(PolicyModule(spec, accept_changes=accept_changes), datamodule=data, ckpt_path=latest[1])
-        except Error as error:
-            if is_agreed(error) and strategy.starts_own_ranks and not trainer.is_global_zero:
-                sys.exit(0)  # rank 0 reports it, and Lightning would kill rank 0 for a child that fails
-            raise
-        except RuntimeError as error:
-            if trainer.world_size > 1 and (isinstance(error, torch.distributed.DistError) or "gloo" in str(error)):
-                raise RunError(
-                    f"lost contact with another rank; the same command resumes the run. ({error})"
-                ) from error
-            raise
+        trainer.fit(PolicyModule(spec, accept_changes=accept_changes), datamodule=data, ckpt_path=checkpoint)
     if trainer.is_global_zero:
         _log.info("Finished at step %d. The model is in %s.", trainer.global_step, folder / "model")
 
 
-def device_of(spec: Spec) -> torch.device:
+def devices_of(spec: Spec) -> list[torch.device]:
+    """One for each rank on this machine."""
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.device(automatic if spec.trainer.accelerator == "auto" else spec.trainer.accelerator)
+    kind = automatic if spec.trainer.accelerator == "auto" else spec.trainer.accelerator
+    return [torch.device(f"cuda:{rank}" if kind == "cuda" else kind) for rank in range(spec.trainer.devices)]
+
+
+@contextlib.contextmanager
+def _stopping_clearly(strategy: FullyShardedStrategy, spec: Spec) -> Iterator[None]:
+    """Turns a fault into one named error, from one rank, and leaves no other rank running."""
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except BaseException as error:
+        if is_agreed(error) and strategy.starts_own_ranks and not strategy.is_global_zero:
+            sys.exit(0)  # rank 0 reports it
+        try:
+            if isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt):
+                # Lightning has made an exit with status 1 of it, and ignores Ctrl-C from then on.
+                signal.signal(signal.SIGINT, on_interrupt)
+                raise KeyboardInterrupt from None
+            if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+                cause = f"cannot write to {error.filename or spec.run_dir}: {error.strerror}"
+                raise RunError(f"{cause}; the same command resumes the run") from error
+            if strategy.world_size > 1 and is_lost_contact(error):
+                if isinstance(strategy.launcher, Launcher):
+                    strategy.launcher.check()
+                raise RunError(f"lost contact with another rank; the same command resumes the run ({error})") from error
+            raise
+        finally:
+            if isinstance(strategy.launcher, Launcher):
+                strategy.launcher.end_children()
 
 
 def _started_by_srun() -> bool:
@@ -88,7 +114,7 @@ def _started_by_srun() -> bool:
 
 def _machine_problems(spec: Spec) -> Iterator[Problem]:
     gpus = torch.cuda.device_count()
-    if device_of(spec).type == "cuda" and spec.trainer.devices > gpus:
+    if devices_of(spec)[0].type == "cuda" and spec.trainer.devices > gpus:
         key = "devices" if gpus else "accelerator"
         yield spec.problem(f"asks for {spec.trainer.devices} of this machine's {gpus} GPUs", "trainer", key)
     if spec.trainer.nodes > 1 and not (SLURMEnvironment.detect() or TorchElasticEnvironment.detect()):

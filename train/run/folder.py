@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import math
-import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ import attrs
 from lossdsl.errors import RunFolderError
 from lossdsl.files import replacing
 from lossdsl.spec import Spec, dumps
-from lossdsl.train.checkpoints import by_step
+from lossdsl.train.checkpoints import by_step, tidy
 
 _log = logging.getLogger("lossdsl")
 _RESULTS = ("metrics.jsonl", "eval.jsonl", "rollouts", "checkpoints", "model", "plot.png")
@@ -90,12 +89,13 @@ class RunFolder:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError) as error:
                 raise RunFolderError(f"another run is using {self.spec.run_dir}; stop it, or {_ELSEWHERE}") from error
+            except OSError as error:
+                _log.warning("Cannot lock %s (%s), so start no other run in it.", self.spec.run_dir, error.strerror)
             self._rewind()
             yield
 
     def _rewind(self) -> None:
-        for leftover in (self / "checkpoints").glob(".step-*"):
-            shutil.rmtree(leftover)
+        tidy(self / "checkpoints")
         step = max(self.checkpoints, default=None)
         run_id = self.run_id if step is not None and self.run_id else uuid.uuid4().hex[:16]
         if step is None:

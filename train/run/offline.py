@@ -15,10 +15,11 @@ from lossdsl.spec.settings import TrainerSettings
 from lossdsl.train import checkpoints
 from lossdsl.train.collection.evaluation import sample_for_evaluation
 from lossdsl.train.collection.prompts import Deck
-from lossdsl.train.collection.sources import Sources, together
+from lossdsl.train.collection.sources import Sources
 from lossdsl.train.model import load_policy
 from lossdsl.train.ranks import Ranks
-from lossdsl.train.run.fitting import device_of
+from lossdsl.train.run.fitting import devices_of
+from lossdsl.train.tasks import together
 
 
 def sample_groups(spec: Spec, groups: int) -> list[Rollout]:
@@ -40,12 +41,13 @@ def evaluate(spec: Spec) -> list[Rollout]:
 
 
 async def _with_sampler(spec: Spec, work: Callable[[Sources], Awaitable[list[Rollout]]]) -> list[Rollout]:
-    sources = Sources.checked(spec, training=False)
+    sources, devices = Sources.checked(spec, training=False), devices_of(spec)[:1]
+    sources.check_sampler(devices)
     if spec.sampler.urls:  # they read the weights from the file system that they share with run_dir
         spec.run_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="sampling-", dir=spec.run_dir if spec.sampler.urls else None) as work_dir:
         try:
-            await sources.open(device_of(spec), Path(work_dir))
+            await sources.open(devices, Path(work_dir))
             weights = load_policy(spec.model, spec.trainer).gather_weights()
             assert sources.sampler is not None and weights is not None
             await sources.sampler.update_weights(weights, 0)
@@ -71,6 +73,5 @@ def export(source: Path, target: Path, *, trust_remote_code: bool = False) -> in
     for name, parameter in policy.model.named_parameters():
         if parameter.requires_grad:
             shards.fill(f"model/{name}", parameter)
-    with checkpoints.whole_folder(target.absolute(), Ranks()) as draft:
-        Ranks().everywhere(lambda: policy.export(draft))
+    checkpoints.write_folder(target.absolute(), Ranks(), policy.export)
     return int(state["global_step"])

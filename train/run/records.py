@@ -1,5 +1,6 @@
 """Callbacks that write a run's folder."""
 
+import contextlib
 import json
 import logging
 from pathlib import Path
@@ -13,7 +14,7 @@ from lossdsl.errors import Error
 from lossdsl.explain import token_records
 from lossdsl.files import replacing
 from lossdsl.rollout_files import write_rollouts
-from lossdsl.train.checkpoints import by_step, remove_folder, step_name, whole_folder
+from lossdsl.train.checkpoints import by_step, remove_folder, step_name, write_folder
 from lossdsl.train.collection.statistics import Metrics
 from lossdsl.train.data import StepBatch
 from lossdsl.train.diagnosis import NothingToTrain
@@ -66,7 +67,8 @@ class Records(Callback):
 
     def on_exception(self, trainer: lightning.Trainer, _module: Any, exception: BaseException) -> None:
         if trainer.is_global_zero and isinstance(exception, NothingToTrain):
-            self._plot()
+            with contextlib.suppress(OSError):  # which would take the place of the cause
+                self._plot()
 
     def _plot(self) -> None:
         if steps := read_records(self._folder / "metrics.jsonl"):
@@ -95,8 +97,8 @@ class Saving(Callback):
     """`checkpoints/`, and the final `model/`. A run that has to stop saves first if its ranks can agree to."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._saved_step = 0
+        self._folder, self._every = folder, folder.spec.checkpoint.every
+        self._saved_step: int | None = None  # until training starts
 
     def on_train_start(self, trainer: lightning.Trainer, _module: Any) -> None:
         self._saved_step = trainer.global_step
@@ -104,29 +106,27 @@ class Saving(Callback):
     def on_train_batch_end(
         self, trainer: lightning.Trainer, _module: Any, _outputs: Any, _batch: Any, _index: int
     ) -> None:
-        every = self._folder.spec.checkpoint.every
-        if every and (trainer.global_step % every == 0 or trainer.should_stop):
+        if self._every and (trainer.global_step % self._every == 0 or trainer.should_stop):
             self._save(trainer)
 
     def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
-        ranks = ranks_of(trainer)
-        with whole_folder(self._folder / "model", ranks) as draft:
-            ranks.everywhere(lambda: module.policy.export(draft))
+        write_folder(self._folder / "model", ranks_of(trainer), module.policy.export)
 
     def on_exception(self, trainer: lightning.Trainer, module: Any, exception: BaseException) -> None:
         together = is_agreed(exception) or (trainer.world_size == 1 and isinstance(exception, Exception))
-        ran_dry = isinstance(exception, NothingToTrain)  # which has moved the data on, if not the weights
-        if not (together and module.between_steps and (trainer.global_step > self._saved_step or ran_dry)):
+        if not together or module.half_trained or self._saved_step is None:
             return
+        ran_dry = isinstance(exception, NothingToTrain)  # which has moved the data on, if not the weights
         try:
-            self._save(trainer)
+            if self._every and (trainer.global_step > self._saved_step or ran_dry):
+                self._save(trainer)
+                if trainer.is_global_zero:
+                    _log.info("Saved step %d in %s.", trainer.global_step, self._folder / "checkpoints")
             if ran_dry:
                 self.on_train_end(trainer, module)
-        except Error as error:
-            _log.warning("Could not save before stopping: %s", error)
-        else:
+        except (Error, OSError) as error:
             if trainer.is_global_zero:
-                _log.info("Saved step %d in %s.", trainer.global_step, self._folder / "checkpoints")
+                _log.warning("Could not save before stopping: %s", error)
 
     def _save(self, trainer: lightning.Trainer) -> None:
         def prune() -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import importlib.util
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -32,15 +32,19 @@ async def open_sampler(
     `device` is the trainer's. `max_length` is cut to what the model and the servers can take. `work_dir` gets the
     server's log and the weights on their way to it.
     """
-    uses_vllm, reason = _choose(settings, device)
-    if problems := list(
-        _vllm_problems(model, settings, device) if uses_vllm else _in_process_problems(settings, reason)
-    ):
+    if problems := sampler_problems(model, settings, [device]):
         raise SpecError(*problems)
+    uses_vllm, reason = _choose(settings, device)
     _log.info("Sampling with %s, because %s.", "vLLM" if uses_vllm else "transformers", reason)
     if uses_vllm:
         return await _open_vllm(model, settings, device, max_length, work_dir)
     return await asyncio.to_thread(InProcessSampler.load, model, device, max_length)
+
+
+def sampler_problems(model: ModelSettings, settings: SamplerSettings, devices: Sequence[torch.device]) -> list[Problem]:
+    """`devices` are those of the trainer's ranks on this machine, rank 0's first. Loads nothing."""
+    uses_vllm, reason = _choose(settings, devices[0])
+    return list(_vllm_problems(model, settings, devices) if uses_vllm else _in_process_problems(settings, reason))
 
 
 def _choose(settings: SamplerSettings, device: torch.device) -> tuple[bool, str]:
@@ -55,24 +59,26 @@ def _choose(settings: SamplerSettings, device: torch.device) -> tuple[bool, str]
     return True, "it is installed and there is a GPU"
 
 
-def _changed(settings: SamplerSettings, *keys: str) -> list[str]:
+def changed_keys(settings: SamplerSettings, *keys: str) -> list[str]:
     return [f"sampler.{key}" for key in keys if getattr(settings, key) != getattr(SamplerSettings(), key)]
 
 
 def _in_process_problems(settings: SamplerSettings, reason: str) -> Iterator[Problem]:
-    for key in _changed(settings, "urls", "vllm_args", "gpus", "weight_transfer", "timeout"):
+    for key in changed_keys(settings, "urls", "vllm_args", "gpus", "weight_transfer", "timeout"):
         yield Problem(f"is only for vLLM, and this run samples with transformers because {reason}; remove it", key)
 
 
-def _vllm_problems(model: ModelSettings, settings: SamplerSettings, device: torch.device) -> Iterator[Problem]:
+def _vllm_problems(
+    model: ModelSettings, settings: SamplerSettings, devices: Sequence[torch.device]
+) -> Iterator[Problem]:
     if settings.urls:
-        for key in _changed(settings, "vllm_args", "gpus"):
+        for key in changed_keys(settings, "vllm_args", "gpus"):
             yield Problem("is for a server that the run starts, and with sampler.urls it starts none; remove it", key)
     else:
-        yield from _launch_problems(settings, device)
+        yield from _launch_problems(model, settings, devices)
     if settings.weight_transfer == "nccl":
         unmet = {
-            "a trainer on a GPU": device.type != "cuda",
+            "a trainer on a GPU": devices[0].type != "cuda",
             "a server on other GPUs (sampler.gpus or sampler.urls)": not settings.gpus and not settings.urls,
             "whole weights, not model.lora": model.lora is not None,
             f"vLLM beside the trainer ({_INSTALL})": importlib.util.find_spec("vllm") is None,
@@ -81,14 +87,18 @@ def _vllm_problems(model: ModelSettings, settings: SamplerSettings, device: torc
             yield Problem(f'"nccl" needs {" and ".join(needs)}; or use "file"', "sampler.weight_transfer")
 
 
-def _launch_problems(settings: SamplerSettings, device: torch.device) -> Iterator[Problem]:
+def _launch_problems(
+    model: ModelSettings, settings: SamplerSettings, devices: Sequence[torch.device]
+) -> Iterator[Problem]:
     if not launch.serve_command():
         yield Problem(f"vLLM is not installed; {_INSTALL}, or set sampler.urls", "sampler.backend")
     gpus, count = settings.gpus, torch.cuda.device_count()
     if len(set(gpus)) < len(gpus) or any(not 0 <= gpu < count for gpu in gpus):
         yield Problem(f"must be distinct numbers of the {count} visible GPUs, counted from 0", "sampler.gpus")
-    elif device.type == "cuda" and (device.index or 0) in gpus:
-        yield Problem(f"GPU {device.index or 0} is the trainer's; leave this key out to share it", "sampler.gpus")
+    elif taken := sorted({device.index or 0 for device in devices if device.type == "cuda"} & set(gpus)):
+        yield Problem(f"GPU {taken[0]} is the trainer's; name others, or leave this key out to share", "sampler.gpus")
+    if model.lora and model.lora.rank > launch.LORA_RANKS[-1]:
+        yield Problem(f"vLLM serves ranks up to {launch.LORA_RANKS[-1]}", "model.lora.rank")
 
 
 async def _open_vllm(

@@ -7,16 +7,13 @@ import os
 import re
 import resource
 import time
-from collections.abc import Awaitable, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from lossdsl.errors import SamplerError
 from lossdsl.train.samplers.vllm.process import ServerProcess
-
-T = TypeVar("T")
 
 _MAX_REQUESTS = 2000  # just under the backlog of vLLM's socket, past which a Unix socket refuses connections
 _MIN_START_SECONDS = 300  # imports and compilation are long silences
@@ -169,16 +166,6 @@ class Client:
         if self._key:
             message = message.replace(self._key, "***")
         return re.sub(r"\x1b\[[\d;]*m|[\x00-\x09\x0b-\x1f\x7f-\x9f]", "", message)
-
-
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first error cancels the rest."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def _allow_many_sockets() -> None:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import torch
 
-from lossdsl.errors import Problem, SpecError
 from lossdsl.spec.settings import ModelSettings, SamplerSettings
 from lossdsl.spec.vllm_args import PARALLEL_FLAGS, flag_names
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
 _SHARED_GPU_FRACTION = 0.4
 
 # vLLM's workers would take the trainer's ranks for their own, and sleep mode needs the default allocator.
@@ -62,9 +61,7 @@ def server_arguments(
     if model.trust_remote_code:
         arguments += ["--trust-remote-code"]
     if model.lora:
-        rank = next((rank for rank in _LORA_RANKS if rank >= model.lora.rank), None)
-        if rank is None:
-            raise SpecError(Problem(f"vLLM serves ranks up to {_LORA_RANKS[-1]}", "model.lora.rank"))
+        rank = next(rank for rank in LORA_RANKS if rank >= model.lora.rank)
         arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
     if device.type == "cuda" or settings.gpus:
         arguments += ["--dtype", "bfloat16"]  # as the trainer computes, whatever the checkpoint holds

@@ -18,7 +18,8 @@ from lossdsl.errors import SamplerError
 from lossdsl.spec.settings import ModelSettings
 from lossdsl.train.samplers.base import Weights
 from lossdsl.train.samplers.limits import read_config
-from lossdsl.train.samplers.vllm.client import Client, together
+from lossdsl.train.samplers.vllm.client import Client
+from lossdsl.train.tasks import together
 
 
 class NcclTransfer:

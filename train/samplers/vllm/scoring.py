@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from lossdsl.errors import SamplerError, suggest
 from lossdsl.spec.settings import ScorerSettings
-from lossdsl.train.samplers.vllm.client import Client, together
+from lossdsl.train.samplers.vllm.client import Client
+from lossdsl.train.tasks import together
 
 
 def score_with_server(settings: ScorerSettings, sequences: list[list[int]], timeout: float) -> list[list[float]]:

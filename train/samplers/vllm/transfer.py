@@ -9,7 +9,8 @@ from typing import Protocol
 
 from lossdsl.errors import SamplerError
 from lossdsl.train.samplers.base import Weights
-from lossdsl.train.samplers.vllm.client import Client, together
+from lossdsl.train.samplers.vllm.client import Client
+from lossdsl.train.tasks import together
 
 
 class Transfer(Protocol):

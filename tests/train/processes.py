@@ -1,0 +1,86 @@
+"""`lossdsl train` as a real command, with all the processes that it starts."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import attrs
+import psutil
+
+from tests.train.runs import LOSSDSL
+from tests.vllm_server import survivors
+
+
+@attrs.define
+class Command:
+    process: psutil.Popen
+    log: object
+    seen: set = attrs.Factory(set)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def family(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.seen.update(self.process.children(recursive=True))
+        return [member for member in (self.process, *self.seen) if member.is_running()]
+
+    def rank(self, number):
+        others = [child for child in self.process.children() if child.cmdline()[1:] == self.process.cmdline()[1:]]
+        return [self.process, *others][number]
+
+    def wait_for(self, condition, seconds=400):
+        deadline = time.monotonic() + seconds
+        while self.family() and not condition():
+            assert self.process.poll() is None or condition(), self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.1)
+        assert condition(), self.output
+
+    def finish(self, seconds=400):
+        """The exit status, once it is clear that there was no traceback and is no orphan."""
+        self.wait_for(lambda: self.process.poll() is not None, seconds)
+        assert not survivors(self.seen, 60), self.output
+        assert "Traceback" not in self.output, self.output
+        return self.process.returncode
+
+
+@contextlib.contextmanager
+def started(command, log, env):
+    """In a process group of its own, as a shell would start it."""
+    with log.open("w") as output:
+        process = psutil.Popen(
+            command, env=os.environ | env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+        )
+    running = Command(process, log)
+    try:
+        yield running
+    finally:
+        for member in running.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+def training(spec, *overrides, **env):
+    return started([*LOSSDSL, "train", str(spec), *overrides], spec.with_name("output.log"), env)
+
+
+def run_on_two_nodes(spec, *overrides):
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = ["-m", "lossdsl", "train", str(spec), "trainer.nodes=2", *overrides]
+
+    def node(rank):
+        log = spec.with_name(f"node-{rank}.log")
+        return started([*torchrun, f"--node-rank={rank}", *command], log, {"GLOO_SOCKET_IFNAME": "lo"})
+
+    with node(0) as first, node(1) as second:
+        assert (first.finish(), second.finish()) == (0, 0), first.output + second.output

@@ -1,0 +1,43 @@
+"""A checkpoint from the first release, which every later one must read."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+from safetensors.torch import load_file
+
+import lossdsl
+from lossdsl.cli import main
+from lossdsl.train import fit
+from tests.train.runs import Watch, assert_same_tensors, final_weights, records
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("data") / "format_1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)  # it names its model by a relative path
+    return tmp_path
+
+
+def test_it_exports_the_weights_of_its_step(folder):
+    assert main(["export", "run", "exported"]) == 0
+    exported = load_file(folder / "exported/model.safetensors")
+    assert_same_tensors(exported, load_file(folder / "step-2.safetensors"), tolerance=0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "exported")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_it_resumes_with_its_optimizer_and_its_place_in_the_data(folder):
+    spec, watch = lossdsl.load("run.toml", ["steps=4", "trainer.devices=1"]), Watch()
+    fit(spec, accept_changes=True, callbacks=[watch])  # the model's folder has moved
+    assert [[rollout.group_id for rollout in batch.rollouts[::2]] for batch in watch.batches] == [
+        ["p4", "p0"],
+        ["p1", "p2"],
+    ]
+    weights, norms = final_weights(folder), [line["grad_norm"] for line in records(folder)]
+
+    shutil.rmtree(folder / "run")
+    fit(spec)
+    assert norms == pytest.approx([line["grad_norm"] for line in records(folder)], rel=1e-4)
+    assert_same_tensors(weights, final_weights(folder))

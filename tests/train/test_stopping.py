@@ -1,0 +1,153 @@
+"""What a run saves when it has to stop: a full disk, an exception, a batch with nothing to train."""
+
+import contextlib
+import resource
+import signal
+
+import lightning
+import pytest
+from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
+
+import lossdsl
+from lossdsl.cli import main
+from lossdsl.train import PolicyModule, RolloutData, fit, fsdp
+from tests.train.runs import Watch, assert_same_tensors, final_weights, make_rollouts, records, replay_spec
+
+
+def three_steps(folder, model, **tables):
+    tables = {"batch": {"groups": 2, "updates": 2}, "checkpoint": {"every": 1, "keep": 1}} | tables
+    return replay_spec(folder, model, make_rollouts(6), **tables)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("unbroken")
+    fit(three_steps(folder, model))
+    return final_weights(folder)
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in (folder / "run/checkpoints").glob("*"))
+
+
+def at_step(hook, step, action):
+    return LambdaCallback(**{hook: lambda trainer, *_: action() if trainer.global_step == step else None})
+
+
+@contextlib.contextmanager
+def file_size_limit():
+    """Yields the function that sets it."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize(
+    ("hook", "step", "size", "place", "saved"),
+    [
+        ("on_train_batch_start", 1, 100_000, "checkpoints/step-000002", 1),
+        ("on_train_batch_start", 1, 2_000, "run", 1),  # in the middle of a line of metrics.jsonl
+        ("on_train_end", 3, 100_000, "model", 3),
+    ],
+)
+def test_a_full_disk_is_named_and_the_run_resumes(tmp_path, model, unbroken, capsys, hook, step, size, place, saved):
+    spec = three_steps(tmp_path, model)
+    with file_size_limit() as limit, pytest.raises(lossdsl.RunError, match=rf"cannot write .*{place}: .*too large"):
+        fit(spec, callbacks=[at_step(hook, step, lambda: limit(size))])
+    assert checkpoints(tmp_path) == [f"step-{saved:06d}"]
+    assert not [*(tmp_path / "run").rglob("*.partial"), *(tmp_path / "run").glob("model")]
+
+    before = (tmp_path / "run/metrics.jsonl").read_bytes()
+    with file_size_limit() as limit:  # still full
+        limit(10)
+        status = main(["train", str(spec), "steps=3"])
+    assert status == 1 and "too large" in capsys.readouterr().err
+    assert (tmp_path / "run/metrics.jsonl").read_bytes() == before
+
+    assert main(["train", str(spec), "steps=3"]) == 0
+    assert [line["step"] for line in records(tmp_path)] == [1, 2, 3]
+    assert_same_tensors(final_weights(tmp_path), unbroken, tolerance=0)
+
+
+def test_a_kill_while_a_checkpoint_is_replaced_leaves_the_old_one(tmp_path, model, unbroken):
+    spec = three_steps(tmp_path, model)
+    fit(lossdsl.load(spec, ["steps=2"]))
+    (tmp_path / "run/checkpoints/step-000002").rename(tmp_path / "run/checkpoints/.step-000002.replaced")
+    watch = Watch()
+    fit(spec, callbacks=[watch])
+    assert (watch.steps, checkpoints(tmp_path)) == ([3], ["step-000003"])
+    assert_same_tensors(final_weights(tmp_path), unbroken, tolerance=0)
+
+
+def raising_at(hook, call, kind=ValueError):
+    calls = []
+
+    def count(*_):
+        calls.append(None)
+        if len(calls) == call:
+            raise kind("a callback's own")
+
+    return LambdaCallback(**{hook: count})
+
+
+@pytest.mark.parametrize(
+    ("hook", "call", "saved"),
+    [
+        ("on_train_batch_start", 2, ["step-000001"]),
+        ("on_after_backward", 3, ["step-000001"]),  # before the second step's first update
+        ("on_after_backward", 4, []),  # between its two
+        ("on_train_batch_end", 2, ["step-000002"]),
+    ],
+)
+def test_after_an_exception_each_prompt_still_trains_once(tmp_path, model, unbroken, hook, call, saved):
+    spec = three_steps(tmp_path, model, checkpoint={"every": 9})
+    with pytest.raises(ValueError, match="a callback's own"):
+        fit(spec, callbacks=[raising_at(hook, call)])
+    assert checkpoints(tmp_path) == saved
+    fit(spec)
+    assert_same_tensors(final_weights(tmp_path), unbroken, tolerance=0)
+
+
+def test_a_run_that_never_saves_does_not_on_its_way_out(tmp_path, model):
+    with pytest.raises(ValueError, match="a callback's own"):
+        fit(three_steps(tmp_path, model, checkpoint={"every": 0}), callbacks=[raising_at("on_train_batch_end", 1)])
+    assert checkpoints(tmp_path) == []
+
+
+def test_lightnings_own_callbacks_cannot_save_half_a_step(tmp_path, model, recwarn):
+    spec, callbacks = (
+        three_steps(tmp_path, model),
+        [raising_at("on_after_backward", 2), OnExceptionCheckpoint(tmp_path)],
+    )
+    trainer = lightning.Trainer(accelerator="cpu", strategy=fsdp(), callbacks=callbacks, default_root_dir=tmp_path)
+    data = RolloutData(spec)
+    with pytest.raises(lossdsl.RunError, match="middle of a step"):
+        trainer.fit(PolicyModule(spec), datamodule=data)
+    data.teardown("fit")
+    assert not list(tmp_path.rglob("*.ckpt"))
+    assert not [warning for warning in recwarn if "eval mode" in str(warning.message)]
+
+
+def test_ctrl_c_before_training_or_twice_stops_at_once(tmp_path, model):
+    handler = signal.getsignal(signal.SIGINT)
+
+    def twice():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    for callback in (raising_at("on_fit_start", 1, KeyboardInterrupt), at_step("on_after_backward", 1, twice)):
+        with pytest.raises(KeyboardInterrupt):
+            fit(three_steps(tmp_path, model, checkpoint={"every": 9}), callbacks=[callback])
+        assert signal.getsignal(signal.SIGINT) is handler and checkpoints(tmp_path) == []
+
+
+@pytest.mark.parametrize(("flat", "trained"), [(0, ["p0", "p1", "p2"]), (1, ["p2"])])
+def test_a_batch_with_nothing_to_train_is_spent_unless_it_is_the_first(tmp_path, model, flat, trained):
+    rewards = [[1, 1] if group == flat else [0, 1] for group in range(3)]
+    spec, watch = replay_spec(tmp_path, model, make_rollouts(3, 2, rewards=rewards), batch={"groups": 1}), Watch()
+    with pytest.raises(lossdsl.RunError, match="nothing to train"):
+        fit(spec)
+    fit(lossdsl.load(spec, ["training_mode=sft"]), accept_changes=True, callbacks=[watch])
+    assert [batch.rollouts[0].group_id for batch in watch.batches] == trained

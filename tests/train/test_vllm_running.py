@@ -1,0 +1,203 @@
+"""Runs on two shared servers. Order matters: the first tests need their initial weights, and the last kills one."""
+
+import itertools
+import json
+import os
+import re
+import signal
+
+import httpx
+import lightning
+import pytest
+import torch
+import transformers
+
+import lossdsl
+from lossdsl import Span
+from lossdsl.cli import main
+from lossdsl.train import fit
+from lossdsl.train.samplers.vllm.client import Client
+from tests.environments import harness
+from tests.models import save_tiny_chat_model
+from tests.train.processes import run_on_two_nodes, training
+from tests.train.runs import (
+    ECHO,
+    LOOPS,
+    Watch,
+    assert_same_tensors,
+    make_rollouts,
+    plain_gradient,
+    records,
+    replay_spec,
+    sampled_spec,
+    saved_rollouts,
+    scripted_env,
+)
+from tests.vllm_server import FIT, running_servers
+
+pytestmark = pytest.mark.vllm
+
+LONG = {"kwargs": {"padding": 50}}  # only prompts of over 128 tokens reach the prefix cache
+
+
+def tool_spec(folder, model, **tables):
+    (folder / "rows.jsonl").write_text(json.dumps({"prompt": "Add something."}))
+    env = {"id": "e", "path": "rows.jsonl", "tools": [f"{LOOPS}:add"], "reward": f"{LOOPS}:total", "workers": 1}
+    return sampled_spec(folder, model, envs=[env | {"max_turns": 2, "max_response_tokens": 50}], **tables)
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    """A tiny tied model that has learnt to call the tool with one of a few numbers, and then to say it is done."""
+    folder = save_tiny_chat_model(tmp_path_factory.mktemp("taught"))
+    [env] = lossdsl.load(tool_spec(tmp_path_factory.mktemp("lessons"), folder)).envs
+    turns = [(harness.call("add", a=a, b=1) + harness.END, "Done." + harness.END) for a in (2, 3, 4)]
+    lessons = [harness.play(env, *own)[0] for own in turns]
+    ids = torch.tensor([lesson.token_ids for lesson in lessons])
+    sampled = torch.tensor([span.sampled for span in lessons[0].spans for _ in span.token_ids]).nonzero()[:, 0]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2, betas=(0.9, 0.9), fused=True)
+    for _ in range(50):
+        logits = model(ids, logits_to_keep=sampled - 1).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, sampled].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def servers(taught, tmp_path_factory):
+    with running_servers(taught, tmp_path_factory.mktemp("logs"), [FIT, (*FIT, "--enable-lora")]) as servers:
+        yield servers
+
+
+def using(*servers, **keys):
+    return {"urls": [server.url for server in servers], **keys}
+
+
+@pytest.mark.parametrize(("scorer", "core"), [("teacher", "distill"), ("reference", "kl")])
+def test_a_server_scores_branching_rollouts_as_the_same_model_does_locally(
+    tmp_path, chat_model, taught, servers, scorer, core
+):
+    rollouts = make_rollouts(2, 2)
+    for rollout in rollouts:
+        rollout.temperature = 1.0
+        rollout.spans += [
+            Span("template", [5, 6], parent=0),
+            Span("assistant", [7, 8], sampled=True, logprobs=[-9, -9]),
+        ]
+    gradients = []
+    for name, settings in {"served": {"url": servers[0].url}, "local": {"name": str(taught)}}.items():
+        (tmp_path / name).mkdir()
+        losses, watch = [{"type": "rl"}, {"name": "pull", "loss": core}], Watch()
+        spec = replay_spec(tmp_path / name, chat_model, rollouts, losses=losses, **{scorer: settings})
+        fit(spec, callbacks=[watch])
+        gradients += watch.gradients
+    assert_same_tensors(*gradients, tolerance=1e-4)
+    assert abs(records(tmp_path / "served")[0]["terms/pull/value"]) > 0.1
+
+
+@pytest.mark.parametrize(("server", "model_keys"), [(1, {"lora": {"rank": 4}}), (0, {})], ids=["lora", "whole"])
+def test_the_first_rollouts_after_a_resume_come_from_the_resumed_weights(tmp_path, taught, servers, server, model_keys):
+    tables = {"model_keys": model_keys, "checkpoint": {"every": 2}, "losses": ECHO}
+    spec = sampled_spec(tmp_path, taught, LONG, sampler=using(servers[server], temperature=1.5), **tables)
+    assert main(["train", str(spec), "steps=4"]) == 0
+    before = saved_rollouts(tmp_path, 3)
+    # The server now holds later weights than the checkpoint that is left, and they are not the initial ones either.
+    (tmp_path / "run/checkpoints/step-000004").rename(tmp_path / "forgotten")
+    assert main(["train", str(spec), "steps=4"]) == 0
+    after = saved_rollouts(tmp_path, 3)
+    assert [(r.token_ids, r.policy_version) for r in after] == [(r.token_ids, 2) for r in before]
+    assert max(line["logprob_gap"] for line in records(tmp_path)) < 1e-3
+
+    stale = plain_gradient(spec, taught, after)[1]
+    assert stale.metrics["terms/rl/mismatch"] > 1e-2  # the gap that the initial weights would have shown
+
+
+def test_an_asynchronous_tool_loop_trains_on_exactly_the_ids_that_were_sampled(tmp_path, taught, servers, monkeypatch):
+    served, complete = [], Client.complete
+
+    async def recording(self, body):
+        choice = await complete(self, body)
+        if body["stop_token_ids"]:  # not the probe at the start
+            served.append((choice["prompt_token_ids"], choice["token_ids"], choice["logprobs"]["token_logprobs"]))
+        return choice
+
+    monkeypatch.setattr(Client, "complete", recording)
+    batch = {"group_size": 4, "filters": []}
+    tables = {"steps": 4, "losses": ECHO, "batch": batch, "optim": {"lr": 1e-5}, "rollouts": {"per_token": True}}
+    assert main(["train", str(tool_spec(tmp_path, taught, sampler=using(servers[0], max_staleness=1), **tables))]) == 0
+
+    trained, echoed, rollouts = [], [], []
+    for step in range(1, 5):
+        rollouts += saved_rollouts(tmp_path, step)
+        lines = records(tmp_path, f"rollouts/step-{step:06d}.tokens.jsonl")
+        for line, rollout in zip(lines, saved_rollouts(tmp_path, step), strict=True):
+            ids, logprobs = line["token_ids"], [span.logprobs for span in rollout.spans if span.sampled]
+            runs = [list(run) for on, run in itertools.groupby(range(len(ids)), line["rl_mask"].__getitem__) if on]
+            trained += [
+                (ids[: run[0]], ids[run[0] : run[-1] + 1], own) for run, own in zip(runs, logprobs, strict=True)
+            ]
+            assert [value is not None for value in line["logprob"]] == list(
+                map(max, line["rl_mask"], line["echo_mask"])
+            )
+            echoed.append(harness.renderer().tokenizer.decode(list(itertools.compress(ids, line["echo_mask"]))))
+    assert sorted(trained) == sorted(served)
+
+    called = [(rollout, text) for rollout, text in zip(rollouts, echoed, strict=True) if rollout.reward]
+    assert len(called) > len(rollouts) / 2 and len({text for _, text in called}) > 1
+    assert all(text == str(round(rollout.reward * 10)) for rollout, text in called)
+    assert all(value != os.getpid() for rollout, _ in called for value in [rollout.metric("process")])
+    lines = records(tmp_path)
+    assert 0 < max(line["staleness"] for line in lines) <= 1
+    assert all(line["terms/echo/tokens"] > 0 and line["logprob_gap"] < 0.01 for line in lines)
+
+
+def prompt_tokens(server):
+    text = httpx.get(f"{server.url}/metrics", trust_env=False).text
+    return sum(map(float, re.findall(r"^vllm:request_prompt_tokens_sum\S* (\S+)", text, re.MULTILINE)))
+
+
+def test_two_nodes_train_on_two_servers_and_each_group_stays_on_one(tmp_path, taught, servers):
+    env = scripted_env(tmp_path, [])
+    rows = [json.dumps({"prompt": "Take care. " * (45 + 2**row), "kind": "varies"}) for row in range(6)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    batch, sampler = {"group_size": 3, "max_rounds": 1}, using(*servers, temperature=1.5)
+    before = [prompt_tokens(server) for server in servers]
+    run_on_two_nodes(sampled_spec(tmp_path, taught, env, steps=3, losses=ECHO, batch=batch, sampler=sampler))
+    assert [line["logprob_gap"] < 1e-3 for line in records(tmp_path)] == [True] * 3
+
+    # Each prompt has a length of its own, so a server's count tells which requests it had. The probe's has 5 tokens.
+    shares = [prompt_tokens(server) - count - 5 for server, count in zip(servers, before, strict=True)]
+    rollouts = [rollout for step in (1, 2, 3) for rollout in saved_rollouts(tmp_path, step)]
+    lengths = [len(harness.context_of(r, [span.sampled for span in r.spans].index(True))) for r in rollouts]
+    assert shares == [3 * sum(lengths[0::6]), 3 * sum(lengths[3::6])]
+
+
+def test_a_server_that_stalls_or_dies_stops_the_run_and_costs_no_step(tmp_path, taught, servers):
+    spec = sampled_spec(tmp_path, taught, LONG, steps=9, losses=ECHO, sampler=using(servers[0]))
+
+    def stop(trainer, *_):
+        if trainer.global_step == 1:
+            servers[0].signal(signal.SIGSTOP)
+            trainer.datamodule.sources.sampler._clients[0].timeout = 3
+
+    try:
+        with pytest.raises(lossdsl.RunError, match=r"stalled.*sampler\.timeout"):
+            fit(spec, callbacks=[lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=stop)])
+    finally:
+        servers[0].signal(signal.SIGCONT)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000001"]
+
+    with training(spec, "steps=999", "trainer.devices=2", "sampler.max_staleness=1", "optim.lr=1e-5") as run:
+        run.wait_for(lambda: "step 3/" in run.output)
+        servers[0].signal(signal.SIGKILL)
+        assert run.finish(120) == 1
+    assert run.output.count("error: ") == 1 and "died or cannot be reached" in run.output
+    done = len(records(tmp_path))
+    assert (tmp_path / f"run/checkpoints/step-{done:06d}").exists()
+
+    assert main(["train", str(spec), f"steps={done + 1}", f'sampler.urls=["{servers[1].url}"]']) == 0
+    groups = [r.group_id for step in range(1, done + 2) for r in saved_rollouts(tmp_path, step)[::2]]
+    assert len(groups) == len(set(groups)) and records(tmp_path)[-1]["logprob_gap"] < 1e-3

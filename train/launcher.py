@@ -1,0 +1,67 @@
+"""Starting the other ranks of one machine, so that none of them outlives another for long."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+from lossdsl.errors import RunError
+
+_log = logging.getLogger("lossdsl")
+_PARENT = "LOSSDSL_FIRST_RANK_PID"
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = 30
+
+
+class Launcher(_SubprocessScriptLauncher):
+    """Lightning's own answers a child's failure with SIGKILL for rank 0, which then says and closes nothing.
+
+    A rank that waits in NCCL, or for the others to join, notices no death. So each watches from a thread.
+    """
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        ended = threading.Event()
+        if not self.cluster_environment.creates_processes_externally:
+            os.environ[_PARENT] = str(os.getpid())
+            self._call_children_scripts()
+            del os.environ[_PARENT]
+            threading.Thread(target=self._watch_children, args=(ended,), daemon=True).start()
+        elif parent := os.environ.pop(_PARENT, None):
+            threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
+        _set_num_threads_if_needed(num_processes=self.num_processes)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            ended.set()
+
+    def check(self) -> None:
+        for rank, child in enumerate(self.procs, 1):
+            if status := child.poll():
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                raise RunError(f"rank {rank} {how}; the same command resumes the run")
+
+    def end_children(self) -> None:
+        for child in self.procs:
+            child.kill()
+            child.wait()
+
+    def _watch_children(self, ended: threading.Event) -> None:
+        try:
+            while not ended.wait(_POLL_SECONDS):
+                self.check()
+        except RunError as error:
+            if not ended.wait(_GRACE_SECONDS):
+                _log.error("%s", error)
+                os._exit(1)
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
