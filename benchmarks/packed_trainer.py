@@ -1,0 +1,100 @@
+"""Rollouts packed without padding or sharing, under a peer's fused head: the step of verl and prime-rl."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from benchmarks.peer_heads import Rows
+from benchmarks.sides import LEARNING_RATE, MAX_GRAD_NORM, Clock, Job
+from benchmarks.workloads import advantages
+from lossdsl import Rollout
+from lossdsl.train.model import sharding
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    **_: Any,
+) -> Tensor:
+    """Causal attention with the signature of `flash_attn_varlen_func`, from torch's own kernels."""
+    if query.is_cuda:
+        lengths = cu_seqlens_q.int(), cu_seqlens_k.int(), max_seqlen_q, max_seqlen_k
+        operands = (tensor.contiguous() for tensor in (query, key, value))
+        return torch.ops.aten._flash_attention_forward(*operands, *lengths, 0.0, True, False, scale=softmax_scale)[0]
+    bounds, outputs = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_k), []
+    pieces = [
+        x.transpose(0, 1)[None].split(at.diff().tolist(), 2) for x, at in zip((query, key, value), bounds, strict=True)
+    ]
+    for own in zip(*pieces, strict=True):
+        mask = causal_lower_right(own[0].shape[2], own[1].shape[2])
+        output = torch.nn.functional.scaled_dot_product_attention(*own, mask, scale=softmax_scale, enable_gqa=True)
+        outputs.append(output.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@torch.compiler.disable
+def _packed_attention(
+    _: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    __: None,
+    bounds: Tensor,
+    longest: Tensor,
+    scaling: float,
+    **___: Any,
+) -> tuple[Tensor, None]:
+    operands = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    return varlen_attention(*operands, bounds, bounds, int(longest), int(longest), scaling)[None], None
+
+
+def train(job: Job, clock: Clock) -> None:
+    device, dtype = job.scale.device, job.scale.dtype
+    transformers.AttentionInterface.register("packed", _packed_attention)
+    transformers.AttentionMaskInterface.register("packed", lambda **_: None)
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, attn_implementation="packed").to(device)
+    backend = "inductor" if device == "cuda" else None  # compiled wherever lossdsl's blocks are
+    sharding.wrap_blocks(sharding.find_blocks(model), job.scale.activation_checkpointing, backend)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+    clock.save_first_gradient(model)
+
+    def loss_sum(rollouts: list[Rollout], advantage: list[float]) -> Tensor:
+        lengths = torch.tensor([0, *(rollout.num_tokens for rollout in rollouts)])
+        ids = torch.tensor([[token for rollout in rollouts for token in rollout.token_ids]], device=device)
+        positions = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
+        packing = {"position_ids": positions, "bounds": lengths.cumsum(0).to(device), "longest": lengths.max()}
+        rows = Rows.of(rollouts, device, advantage)
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            hidden = model.model(ids, use_cache=False, **packing).last_hidden_state.squeeze(0)
+        states = hidden.index_select(0, rows.predictors).to(dtype)
+        return rows.loss_sum(job.head(states, model.lm_head.weight.to(dtype), rows.targets))
+
+    for group in job.groups:
+        advantage, count = advantages(group), sum(rollout.num_sampled for rollout in group)
+        for members in _first_fit(group, job.max_tokens):
+            (loss_sum([group[index] for index in members], [advantage[index] for index in members]) / count).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.step_done()
+
+
+def _first_fit(group: list[Rollout], max_tokens: int) -> list[list[int]]:
+    lengths = [rollout.num_tokens for rollout in group]
+    packs: list[list[int]] = []
+    for index in sorted(range(len(group)), key=lambda index: -lengths[index]):
+        roomy = (pack for pack in packs if sum(lengths[member] for member in [*pack, index]) <= max_tokens)
+        if pack := next(roomy, None):
+            pack.append(index)
+        else:
+            packs.append([index])
+    return packs

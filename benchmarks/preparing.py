@@ -1,0 +1,47 @@
+"""All that happens on the host before the model runs, at 4 and at 40 million tokens."""
+
+import functools
+from collections.abc import Iterator
+
+import attrs
+
+import lossdsl
+from benchmarks.measuring import interleave, watch_memory
+from benchmarks.results import Row
+from benchmarks.workloads import AGENT, CPU, Setting, primary, save_model
+from lossdsl import Rollout
+from lossdsl.spec.settings import ModelSettings, TrainerSettings
+from lossdsl.train.model import Policy, load_policy
+from lossdsl.train.model.attention import ForestMask
+from lossdsl.train.model.body import Feed
+from lossdsl.train.model.forest import build_forest
+
+
+def prepare_and_pack(policy: Policy, objective: lossdsl.Objective, rollouts: list[Rollout], max_tokens: int) -> None:
+    """`prepare`, the plan, and each micro-batch's forest and attention plan."""
+    for batch in policy.plan(objective.prepare(rollouts), 1, max_tokens)[0]:
+        parents = batch.parents.numpy()
+        feed = Feed(batch.token_ids.numpy(), parents, batch.positions.numpy(), parents[batch.scored.numpy()])
+        forest = build_forest(feed.ids, feed.parents, feed.needed)
+        ForestMask.build(forest, feed.positions[forest.sources], policy.device, flash=policy.device.type == "cuda")
+
+
+def run(setting: Setting) -> Iterator[Row]:
+    objective, model = setting.objective(primary()), save_model(setting.folder / "model", CPU.model)
+    policy = load_policy(ModelSettings(name=str(model)), TrainerSettings())
+    groups = AGENT.draw(setting.seed, 26, 1, CPU.model_head[1])
+    small = [rollout for group in groups for rollout in group]
+    # Ten copies share their lists, but not their first token, so that no copy is a prefix of another.
+    large = []
+    for copy in range(10):
+        for group in groups:
+            prompt = attrs.evolve(group[0].spans[0], token_ids=[copy, *group[0].spans[0].token_ids[1:]])
+            large += [attrs.evolve(r, group_id=f"{r.group_id}-{copy}", spans=[prompt, *r.spans[1:]]) for r in group]
+
+    work = functools.partial(prepare_and_pack, policy, objective, max_tokens=16_384)
+    peak = watch_memory("cpu")
+    times = interleave({"small": lambda: [work(small) for _ in range(10)], "large": lambda: work(large)}, 3)
+    times["large"].peak_bytes = peak()
+    millions = sum(rollout.num_tokens for rollout in small) / 1e6
+    name, baseline = f"Prepare and pack, {10 * millions:.0f}M tokens", f"ten times {millions:.1f}M tokens"
+    yield Row.cost(name, baseline, times["large"], times["small"], 1.25)

@@ -1,0 +1,112 @@
+"""A whole training step against the peers' trainers, and the share of it that preparing takes."""
+
+import contextlib
+import functools
+import shutil
+from collections.abc import Iterator
+
+import attrs
+import torch
+
+from benchmarks.measuring import require_equal, seconds_of
+from benchmarks.peer_heads import PEERS, tuned
+from benchmarks.preparing import prepare_and_pack
+from benchmarks.results import Row, Timing
+from benchmarks.sides import Job, Side
+from benchmarks.workloads import WORKLOADS, Setting, primary, save_model, set_logprobs
+from lossdsl.spec.settings import ModelSettings, TrainerSettings
+from lossdsl.train.model import load_policy
+
+_ROUNDS = {"agent": 3, "long prompt": 5, "reasoning": 5}
+_WHOLE_GROUP = 2**20
+_OURS, _TRL, _TRL_ALONE = "lossdsl", "TRL GRPOTrainer", "TRL GRPOTrainer, one rollout at a time"
+_PACKED, _ASYNC = "packed without sharing", "TRL AsyncGRPOTrainer, on torch's attention"
+_TRAINERS = {
+    _OURS: "our_trainer:train",
+    _TRL: "trl_trainers:train",
+    _TRL_ALONE: "trl_trainers:train",
+    _PACKED: "packed_trainer:train",
+    _ASYNC: "trl_trainers:train_async",
+}
+
+
+def _target(side: str, workload: str, device: str) -> float | None:
+    if side == _PACKED:
+        return {"agent": 2, "long prompt": 4, "reasoning": 1.05 if device == "cuda" else 1.2}[workload]
+    if side == _ASYNC:
+        return 1.3 if device == "cuda" else None
+    return {"agent": 3, "long prompt": 3, "reasoning": 2}[workload]
+
+
+def run(setting: Setting) -> Iterator[Row]:
+    scale, objective = setting.scale, setting.objective(primary())
+    model = save_model(setting.folder / "model", scale.model)
+    policy = load_policy(ModelSettings(name=str(model)), TrainerSettings(compile=False), frozen=True)
+    policy.place(scale.device)
+    heads = []
+    for peer in PEERS:
+        with contextlib.suppress(ImportError):
+            heads.append(tuned(peer, scale, *scale.model_head))
+    head = min(heads, key=lambda pair: pair[0])[1] if heads else None
+
+    with contextlib.ExitStack() as stack:
+        sides = {name: Side(setting.folder / f"{number}.log") for number, name in enumerate(_TRAINERS)}
+        for side in sides.values():
+            stack.callback(side.close)
+        for workload in WORKLOADS:
+            groups = workload.draw(setting.seed, 1 + _ROUNDS[workload.name], scale.divisor, scale.model_head[1])
+            # The step that is checked starts on policy, as TRL's GRPOTrainer assumes.
+            set_logprobs(groups[0], policy.score(objective.prepare(groups[0]))[0])
+            torch.cuda.empty_cache()
+            for budget, max_tokens in {"whole group": _WHOLE_GROUP, "16k budget": 16_384 // scale.divisor}.items():
+                name, whole = f"Step, {workload.name}, {budget}", max_tokens == _WHOLE_GROUP
+                job = Job("", scale, model, groups, max_tokens, setting.folder / "jobs", head)
+                # Trimming its padding can make smaller micro-batches faster for TRL, and any budget allows them.
+                times = _race({key: side for key, side in sides.items() if whole or key != _TRL_ALONE}, job)
+                ours = times.pop(_OURS)
+                for side, theirs in times.items():
+                    target = _target(side, workload.name, scale.device) if whole else None
+                    if isinstance(theirs, ImportError):
+                        yield Row.not_run(name, side, theirs, target)
+                    else:
+                        yield Row.speed_up(
+                            name, f"{side}, head of {head}" if side == _PACKED else side, ours, theirs, target
+                        )
+                if whole:
+                    work = functools.partial(prepare_and_pack, policy, objective, max_tokens=max_tokens)
+                    preparing = Timing([seconds_of(functools.partial(work, group)) for group in groups[1:]])
+                    yield Row.cost(f"Prepare and pack, {workload.name}", "the step", preparing, ours, 0.02)
+
+
+def _race(sides: dict[str, Side], job: Job) -> dict[str, Timing | ImportError]:
+    """Checks the gradient of each side's first step, and then has them take turns at the others."""
+    results: dict[str, Timing | ImportError] = {}
+    job.folder.mkdir()
+    for number, (name, side) in enumerate(sides.items()):
+        max_tokens = 1 if name == _TRL_ALONE else job.max_tokens
+        own = attrs.evolve(job, trainer=_TRAINERS[name], max_tokens=max_tokens, folder=job.folder / str(number))
+        try:
+            if name == _PACKED and job.head is None:
+                raise ImportError("no peer's head can be imported")
+            side.start(own)
+        except ImportError as error:
+            if name == _OURS:
+                raise
+            results[name] = error
+            continue
+        gradient = torch.load(own.gradient_file, mmap=True, weights_only=True)
+        if name == _OURS:
+            expected = gradient
+        require_equal(name, gradient, expected, job.scale.device)
+        results[name] = Timing()
+
+    running = [(sides[name], timing) for name, timing in results.items() if isinstance(timing, Timing)]
+    for _ in job.groups[1:]:
+        for side, timing in running:
+            seconds, timing.peak_bytes = side.step()
+            timing.seconds.append(seconds)
+        running.reverse()
+    for side, _ in running:
+        side.stop()
+    shutil.rmtree(job.folder)
+    return results
