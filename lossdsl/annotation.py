@@ -73,6 +73,26 @@ class Annotation:
         """Each distinct thing that `choose` finds in a term across environments, and per rollout whether it applies."""
         return self._distinct(lambda env: choose(term) if (term := env.term(name)) else ())
 
+    def candidates(self, name: str) -> Mask:
+        """The tokens that reach a term's first filter. One that reads the advantage skips unscored rollouts."""
+        scored = np.array([rollout.scored for rollout in self.tokens.rollouts], dtype=bool)
+        reads_advantage = self._where(name, lambda term: "advantage" in term.reads_before_forward)
+        applies = self._where(name, lambda term: True) & (scored | ~reads_advantage)
+        return self.tokens.trainable & self.tokens.per_rollout(applies)
+
+    def filters_of(self, name: str) -> list[tuple[Filter, Mask]]:
+        """A term's filters as `variants`, in the order that they apply.
+
+        Those that read inputs come late, so that the inputs need only exist on the tokens still in question.
+        """
+        variants = self.variants(name, lambda term: term.filters)
+        return sorted(variants, key=lambda variant: (variant[0].ranks_tokens, bool(variant[0].reads)))
+
+    def _where(self, name: str, holds: Callable[[Term], bool]) -> Mask:
+        """Per rollout, whether its environment has the term, and `holds` of it."""
+        terms = [env.term(name) for env in self.envs.values()]
+        return np.array([term is not None and holds(term) for term in terms], dtype=bool)[self.env_of]
+
     def _distinct(self, choose: Callable[[EnvObjective], Iterable[_Choice]]) -> Iterator[tuple[_Choice, Mask]]:
         users: dict[str, tuple[_Choice, list[int]]] = {}  # by repr, since parts that hold tables have no hash
         for place, env in enumerate(self.envs.values()):
@@ -118,28 +138,15 @@ class Annotation:
         return np.array([cause is None for cause in self.filtered_by], dtype=bool)
 
     def _select(self, name: str) -> None:
-        tokens = self.tokens
-        terms = [env.term(name) for env in self.envs.values()]
-
-        def where(holds: Callable[[Term], bool]) -> Mask:
-            return np.array([term is not None and holds(term) for term in terms], dtype=bool)[self.env_of]
-
-        scored = np.array([rollout.scored for rollout in tokens.rollouts], dtype=bool)
-        applies = where(lambda term: True) & (scored | ~where(lambda term: "advantage" in term.reads_before_forward))
-        mask = tokens.trainable & tokens.per_rollout(applies)
-        for part, uses in sorted(self.variants(name, lambda term: term.filters), key=lambda pair: _stage(pair[0])):
+        tokens, mask = self.tokens, self.candidates(name)
+        for part, uses in self.filters_of(name):
             among = mask & tokens.per_rollout(uses)
             mask &= ~among | part(tokens, among)
         # After the token filters, so that one that ranks tokens has seen the whole batch.
-        mask &= tokens.per_rollout(self._unfiltered() | ~where(lambda term: term.primary))
+        mask &= tokens.per_rollout(self._unfiltered() | ~self._where(name, lambda term: term.primary))
 
         weights = np.empty(np.count_nonzero(mask))
         for weight, uses in self.variants(name, lambda term: [term.weight]):
             among = mask & tokens.per_rollout(uses)
             weights[among[mask]] = weight(tokens, among)
         self.masks[name], self.weights[name] = mask, weights
-
-
-def _stage(part: Filter) -> tuple[bool, bool]:
-    """Filters that read inputs come late, so that those inputs need only exist on the tokens still in question."""
-    return part.ranks_tokens, bool(part.reads)

@@ -105,10 +105,12 @@ class Batch:
     def take(self, rollout_indices: Sequence[int] | Ints | Tensor) -> "Batch":
         """Some of the rollouts, in the order given. The losses of batches that partition this one add up to its own."""
         chosen = np.asarray(rollout_indices, dtype=np.int64)
-        if np.array_equal(chosen, np.arange(len(self.rollouts))):
+        if len(outside := chosen[(chosen < 0) | (chosen >= len(self.rollouts))]):
+            raise ShapeError(f"there is no rollout {outside[0]} in a batch of {len(self.rollouts)}, counted from 0")
+        if len(chosen) == len(self.rollouts) and np.array_equal(chosen, np.arange(len(chosen))):
             return self
         old_offsets = self.offsets.cpu().numpy()
-        lengths, counts = np.diff(old_offsets)[chosen], np.diff(self.scored_offsets)[chosen]
+        lengths, counts = (ends[chosen + 1] - ends[chosen] for ends in (old_offsets, self.scored_offsets))
         offsets, scored_offsets = offsets_of(lengths), offsets_of(counts)
         token_shift = offsets[:-1] - old_offsets[chosen]
         slot_shift = scored_offsets[:-1] - self.scored_offsets[chosen]

@@ -8,6 +8,9 @@ from torch import Tensor
 from lossdsl.batch import Batch, Selection, to_device
 from lossdsl.inputs import Inputs
 
+# Reported as `entropy`: a sampled token's surprise estimates that without bias, and costs no pass over the vocabulary.
+_SURPRISE = "/surprise"
+
 
 @attrs.frozen(eq=False)
 class Output:
@@ -81,9 +84,7 @@ class Evaluation:
         common = {"tokens": torch.ones_like(logprobs), "mismatch": (logprobs - sampler).abs().where(sampled, 0)}
         if "entropy" in inputs.columns:
             common["entropy"] = inputs["entropy"]
-        elif (
-            "entropy" not in metrics
-        ):  # a sampled token's surprise is an unbiased estimate, and costs no pass over the vocabulary
+        elif "entropy" not in metrics:
             common[_SURPRISE] = -logprobs.where(sampled, 0)
         metrics = common | metrics
         values = torch.stack([value.double() for value in metrics.values()])
@@ -113,6 +114,3 @@ class Evaluation:
                 if count or (scope == "terms" and name in ("value", "tokens")):
                     metrics[f"{scope}/{term}/{'entropy' if name == _SURPRISE else name}"] = value
         return Output(loss, terms, metrics, self._logprobs, self._clipped)
-
-
-_SURPRISE = "/surprise"  # reported as `entropy`

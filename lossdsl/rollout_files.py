@@ -5,20 +5,13 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import attrs
-
-from lossdsl.errors import RolloutError, suggest
+from lossdsl.errors import RolloutError
 from lossdsl.files import replacing
-from lossdsl.parts import default_of
-from lossdsl.rollouts import Rollout, Span
+from lossdsl.rollouts import Rollout, check_format, from_record, to_record
 
-FORMAT = 1
 MAX_LINE_CHARACTERS = 2**28
-
-_Record = TypeVar("_Record", Rollout, Span)
-_DEFAULTS = {cls: {field.name: default_of(field) for field in attrs.fields(cls)} for cls in (Rollout, Span)}
 
 
 def read_rollouts(path: str | os.PathLike[str]) -> list[Rollout]:
@@ -30,10 +23,8 @@ def write_rollouts(path: str | os.PathLike[str], rollouts: Iterable[Rollout]) ->
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(Path(path)) as file:
         for rollout in rollouts:
-            record = {"format": FORMAT, **_stated(rollout), "spans": [_stated(span) for span in rollout.spans]}
-            record["reward"] = rollout.reward
             try:
-                line = json.dumps(record, separators=(",", ":"), default=_to_json)
+                line = json.dumps(to_record(rollout), separators=(",", ":"), default=_to_json)
             except (TypeError, ValueError, RecursionError) as error:
                 raise RolloutError(f"rollout {rollout.id!r} cannot be written as JSON: {error}") from error
             if "NaN" in line or "Infinity" in line:  # which are not JSON, and which null means here
@@ -68,14 +59,8 @@ def _parse(line: str) -> Rollout:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise RolloutError(f"not JSON ({cause}); each line must hold one whole rollout") from error
     if isinstance(record, dict):
-        if (version := record.pop("format", None)) not in (None, FORMAT) or version is True:
-            raise RolloutError(f"format {version!r:.20} is unknown to this lossdsl, which reads format {FORMAT}")
-        if isinstance(spans := record.get("spans"), list):
-            record["spans"] = [_span(index, span) for index, span in enumerate(spans)]
-        for key in ("id", "group_id"):
-            if type(record.get(key)) is int:
-                record[key] = str(record[key])
-    return _build(Rollout, record)
+        check_format(record.get("format"))  # first, since a later format may have keys that this one lacks
+    return from_record(Rollout, record)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -84,40 +69,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
         raise RolloutError(f"the key {key!r:.80} is given twice; keep one")
     return record
-
-
-def _span(index: int, record: object) -> Span:
-    try:
-        return _build(Span, record)
-    except RolloutError as error:
-        raise RolloutError(f"spans[{index}]: {error}") from error
-
-
-def _build(cls: type[_Record], record: object) -> _Record:
-    if not isinstance(record, dict):
-        raise RolloutError(f"expected a JSON object, not {record!r:.40}")
-    defaults = _DEFAULTS[cls]
-    for key in record.keys() - defaults.keys():
-        raise RolloutError(f"unknown key {key!r:.80}; {suggest(key, defaults)}")
-    # Table libraries write null for a field that a row lacks, and 5.0 for 5 in a column that has one.
-    stated = {key: value for key, value in record.items() if value is not None}
-    for key in stated.keys() & {"parent", "policy_version"}:
-        stated[key] = _whole(stated[key])
-    if isinstance(ids := stated.get("token_ids"), list) and float in set(map(type, ids)):
-        stated["token_ids"] = [_whole(token) for token in ids]
-    if missing := [key for key, default in defaults.items() if default is attrs.NOTHING and key not in stated]:
-        raise RolloutError(f"missing {' and '.join(map(repr, missing))}")
-    return cls(**stated)
-
-
-def _whole(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _stated(record: Rollout | Span) -> dict[str, Any]:
-    return {
-        key: value for key, default in _DEFAULTS[type(record)].items() if (value := getattr(record, key)) != default
-    }
 
 
 def _to_json(value: Any) -> Any:

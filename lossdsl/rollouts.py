@@ -1,12 +1,14 @@
 """Rollouts: the seam between sampling and training."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
 from lossdsl.errors import MissingInputError, RolloutError, suggest
+from lossdsl.parts import default_of
 
+FORMAT = 1
 TRAINABLE_ROLES = ("system", "user", "assistant", "tool")
 ROLES = (*TRAINABLE_ROLES, "template")
 # Per-token fields that a model fills in after sampling.
@@ -90,14 +92,31 @@ class Span:
         return values
 
 
+def _as_spans(spans: Any) -> Any:
+    if not isinstance(spans, list | tuple):
+        return spans
+    built = []
+    for index, span in enumerate(spans):
+        try:
+            built.append(span if isinstance(span, Span) else from_record(Span, span))
+        except RolloutError as error:
+            raise RolloutError(f"spans[{index}]: {error}") from error
+    return built
+
+
+def check_format(version: object) -> None:
+    if version not in (None, FORMAT) or version is True:
+        raise RolloutError(f"format {version!r:.20} is unknown to this lossdsl, which reads format {FORMAT}")
+
+
 @attrs.define
 class Rollout:
-    """One attempt at one prompt. Its group is `(env, group_id)`."""
+    """One attempt at one prompt. Its group is `(env, group_id)`. A span may be given as a dict, as files hold it."""
 
     id: str
     group_id: str
     env: str
-    spans: list[Span] = attrs.field(converter=_as_list, kw_only=True)
+    spans: list[Span] = attrs.field(converter=_as_spans, kw_only=True)
     reward: float | None = attrs.field(default=None, converter=_as_builtin)
     rewards: dict[str, float | None] = attrs.field(factory=dict, converter=_as_table)
     temperature: float = attrs.field(default=1.0, converter=_as_builtin)
@@ -105,8 +124,10 @@ class Rollout:
     error: str | None = None
     policy_version: int | None = None
     info: dict[str, Any] = attrs.field(factory=dict)
+    format: int = attrs.field(default=FORMAT, kw_only=True, repr=False)
 
     def __attrs_post_init__(self) -> None:
+        check_format(self.format)
         _require_type(self, "a string", (str,), "id", "group_id", "env", optional=False)
         _require_type(self, "a string", (str,), "stop_reason", "error")
         _require_type(self, "an object", (dict,), "rewards", "info", optional=False)
@@ -118,7 +139,6 @@ class Rollout:
             finite = isinstance(value, int | float) and not abs(value) > MAX_NUMBER
             _require(value is None or finite, name, "a finite number or null", value)
         for index, span in enumerate(self.spans):
-            _require(isinstance(span, Span), f"spans[{index}]", "a Span", span)
             earlier = span.parent is None or -1 <= span.parent < index
             _require(earlier, f"spans[{index}].parent", "an earlier span's index or -1", span.parent)
 
@@ -157,3 +177,41 @@ class Rollout:
             )
         value = self.reward if name == "reward" else self.rewards.get(name)
         return math.nan if value is None else float(value)
+
+
+_Record = TypeVar("_Record", Rollout, Span)
+_DEFAULTS = {cls: {field.name: default_of(field) for field in attrs.fields(cls)} for cls in (Rollout, Span)}
+
+
+def from_record(cls: type[_Record], record: object) -> _Record:
+    """A rollout or a span from its JSON object."""
+    if not isinstance(record, dict):
+        raise RolloutError(f"expected a JSON object, not {record!r:.40}")
+    defaults = _DEFAULTS[cls]
+    for key in record.keys() - defaults.keys():
+        raise RolloutError(f"unknown key {key!r:.80}; {suggest(key, defaults)}")
+    # Table libraries write null for a field that a row lacks, and 5.0 for 5 in a column that has one.
+    stated = {key: value for key, value in record.items() if value is not None}
+    for key in stated.keys() & {"parent", "policy_version"}:
+        stated[key] = _whole(stated[key])
+    for key in stated.keys() & {"id", "group_id"}:
+        stated[key] = str(stated[key]) if type(stated[key]) is int else stated[key]
+    if isinstance(ids := stated.get("token_ids"), list) and float in set(map(type, ids)):
+        stated["token_ids"] = [_whole(token) for token in ids]
+    if missing := [key for key, default in defaults.items() if default is attrs.NOTHING and key not in stated]:
+        raise RolloutError(f"missing {' and '.join(map(repr, missing))}")
+    return cls(**stated)
+
+
+def to_record(rollout: Rollout) -> dict[str, Any]:
+    """Its JSON object. Keys at their default are left out, but for `format` and `reward`."""
+    spans = [_stated(span) for span in rollout.spans]
+    return {"format": FORMAT, **_stated(rollout), "spans": spans, "reward": rollout.reward}
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _stated(own: Rollout | Span) -> dict[str, Any]:
+    return {key: value for key, default in _DEFAULTS[type(own)].items() if (value := getattr(own, key)) != default}

@@ -3,13 +3,10 @@
 import difflib
 from collections.abc import Iterator
 
-import numpy as np
-
 from lossdsl.annotation import Annotation
 from lossdsl.filters import Filter
 from lossdsl.filters.spans import Flag, Role
 from lossdsl.parts import describe, walk
-from lossdsl.tokens import Mask
 
 
 def findings(annotation: Annotation) -> list[str]:
@@ -32,13 +29,8 @@ def _idle_term(annotation: Annotation, name: str) -> Iterator[str]:
 
 def _idle_filters(annotation: Annotation, name: str) -> Iterator[str]:
     """Narrows as training does, and tries each filter, nested ones too, on the tokens that reach it."""
-    tokens = annotation.tokens
-    scored = np.array([rollout.scored for rollout in tokens.rollouts], dtype=bool)
-    mask: Mask = np.zeros(len(tokens), bool)
-    for reads_advantage, uses in annotation.variants(name, lambda term: ["advantage" in term.reads_before_forward]):
-        mask |= tokens.trainable & tokens.per_rollout(uses & scored if reads_advantage else uses)
-    variants = annotation.variants(name, lambda term: term.filters)
-    for part, uses in sorted(variants, key=lambda pair: (pair[0].ranks_tokens, bool(pair[0].reads))):
+    tokens, mask = annotation.tokens, annotation.candidates(name)
+    for part, uses in annotation.filters_of(name):
         if not (among := mask & tokens.per_rollout(uses)).any():
             continue
         for inner in walk(part):

@@ -183,3 +183,9 @@ def test_padded_tensors_go_in_and_their_gradient_comes_back():
     assert_close(gradient, torch.tensor([[0, 0, -1 / 6, -0.1, -1 / 6], [0, 0, 1 / 6, 0, 0], [0] * 5]))
     with pytest.raises(lossdsl.ShapeError, match="sampled must have shape"):
         lossdsl.from_padded(token_ids, attention, sampled[:, 1:], groups=[0, 0, 1])
+
+
+@pytest.mark.parametrize("index", [-1, 2])
+def test_take_refuses_a_rollout_that_is_not_there(index):
+    with pytest.raises(lossdsl.ShapeError, match=f"no rollout {index} in a batch of 2"):
+        lossdsl.compile({}).prepare(group(0, 1)).take([index])

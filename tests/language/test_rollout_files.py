@@ -123,3 +123,9 @@ def test_a_wrong_type_anywhere_is_refused_or_read_as_written(tmp_path):
                 found = getattr(found, step) if isinstance(found, Rollout | Span) else found[step]
             assert found == junk or str(found) == str(junk), steps  # ids may be numbers, and NaN equals nothing
     assert outcomes == {"read", "refused"}
+
+
+def test_a_line_of_a_file_is_the_arguments_of_a_rollout(tmp_path):
+    rollout = Rollout("a", "g", "e", 1.0, spans=[Span("user", [5]), Span("assistant", [7], True, [-0.5])])
+    lossdsl.write_rollouts(tmp_path / "one.jsonl", [rollout])
+    assert Rollout(**json.loads((tmp_path / "one.jsonl").read_text())) == rollout
