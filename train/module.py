@@ -33,6 +33,8 @@ from lossdsl.train.updates import TokenScores, accumulate_gradient, learning_rat
 
 _log = logging.getLogger("lossdsl")
 _MAX_NON_FINITE_STEPS = 3
+# Lightning's. Evaluation mode is what keeps dropout off, and a checkpoint is meant to follow its step.
+_NEEDLESS_ADVICE = (r"Found \d+ module\(s\) in eval mode", "Using ModelCheckpoint with manual optimization")
 
 
 @attrs.frozen
@@ -67,7 +69,8 @@ class PolicyModule(lightning.LightningModule):
         if self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise Error("leave out Trainer(precision=...): weights must stay fp32, and a GPU computes in bf16 anyway")
         self._ranks = ranks_of(self.trainer)
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # which is how dropout is kept off
+        for advice in _NEEDLESS_ADVICE:
+            warnings.filterwarnings("ignore", advice)
 
     def configure_model(self) -> None:
         if not hasattr(self, "policy"):
@@ -100,6 +103,11 @@ class PolicyModule(lightning.LightningModule):
             self._random_state = None
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> dict[str, StepResult]:
+        # The policy sets its own precision. Under "bf16-mixed", Lightning's autocast would reach the loss too.
+        with torch.autocast(self.device.type, enabled=False):
+            return {"result": self._step(batch)}
+
+    def _step(self, batch: StepBatch) -> StepResult:
         started, step, data = time.perf_counter(), self.global_step, data_of(self.trainer)
         self._ranks.on_first(lambda: diagnosis.require_groups(self.spec, batch.rollouts))
         annotation = self._scorers.annotate(batch.rollouts)
@@ -123,7 +131,7 @@ class PolicyModule(lightning.LightningModule):
         self.log_dict({name: float(value) for name, value in metrics.items() if value is not None}, batch_size=1)
         if self._ranks.rank == 0:
             self._watchlist.observe(metrics, last=self.trainer.should_stop)
-        return {"result": StepResult(metrics, annotation, scores)}
+        return StepResult(metrics, annotation, scores)
 
     def _deal(self, annotation: Annotation | None, batch: StepBatch) -> list[list[list[Batch]]]:
         """For each rank, the micro-batches of each update."""

@@ -27,18 +27,18 @@ class Command:
     def family(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             self.seen.update(self.process.children(recursive=True))
-        return [member for member in (self.process, *self.seen) if member.is_running()]
+        return survivors([self.process, *self.seen], seconds=0)
 
     def rank(self, number):
-        others = [child for child in self.process.children() if child.cmdline()[1:] == self.process.cmdline()[1:]]
-        return [self.process, *others][number]
+        children = self.process.children()
+        return next(c for c in children if c.environ().get("LOCAL_RANK") == str(number)) if number else self.process
 
     def wait_for(self, condition, seconds=400):
         deadline = time.monotonic() + seconds
         while self.family() and not condition():
             assert self.process.poll() is None or condition(), self.output
             assert time.monotonic() < deadline, self.output
-            time.sleep(0.1)
+            time.sleep(0.2)
         assert condition(), self.output
 
     def finish(self, seconds=400):

@@ -6,11 +6,14 @@ import lightning
 import pytest
 import torch
 import transformers
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lossdsl
 from lossdsl.train import PolicyModule, RolloutData, fit, fsdp
 from lossdsl.train.model import Policy
 from lossdsl.train.run.offline import export
+from tests.models import tiny_model
 from tests.train.runs import (
     ECHO,
     Watch,
@@ -149,6 +152,53 @@ def test_half_precision_weights_are_refused(tmp_path, model):
     spec = replay_spec(tmp_path, model, make_rollouts())
     with pytest.raises(lossdsl.Error, match="fp32"):
         ordinary_trainer(tmp_path, strategy=fsdp(), precision="bf16-true").fit(PolicyModule(spec), RolloutData(spec))
+
+
+def test_neither_mixed_precision_nor_dropout_reaches_the_gradient(tmp_path):
+    tiny_model(attention_dropout=0.5).save_pretrained(tmp_path / "model")
+    rollouts, watch = make_rollouts(), Watch()
+    spec = replay_spec(tmp_path, tmp_path / "model", rollouts, trainer={"activation_checkpointing": True})
+    trainer = ordinary_trainer(tmp_path, strategy=fsdp(), precision="bf16-mixed", callbacks=[watch])
+    trainer.fit(PolicyModule(spec), RolloutData(spec))
+    assert_same_tensors(watch.gradients[0], plain_gradient(spec, tmp_path / "model", rollouts)[0])
+    state = trainer.optimizers[0].state
+    assert {tensor.dtype for weight in state for tensor in (weight, *state[weight].values())} == {torch.float32}
+
+
+@pytest.mark.parametrize("option", ["gradient_clip_val", "accumulate_grad_batches"])
+def test_the_trainers_own_clipping_and_accumulation_are_refused(tmp_path, model, option):
+    spec = replay_spec(tmp_path, model, make_rollouts())
+    with pytest.raises(MisconfigurationException, match=option):
+        ordinary_trainer(tmp_path, strategy=fsdp(), **{option: 2}).fit(PolicyModule(spec), RolloutData(spec))
+
+
+def test_a_periodic_lightning_checkpoint_resumes_at_the_next_batch(tmp_path, model):
+    spec = replay_spec(tmp_path, model, make_rollouts(5), batch={"groups": 2, "updates": 2})
+
+    def run(checkpoint=None):
+        saving = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=2, save_top_k=-1)
+        # A scheduler of the user's reads this, which makes Lightning set the loader up early.
+        scheduling = LambdaCallback(on_fit_start=lambda trainer, _: trainer.estimated_stepping_batches)
+        module, watch = PolicyModule(spec), Watch()
+        trainer = ordinary_trainer(tmp_path, strategy=fsdp(), max_steps=4, callbacks=[saving, scheduling, watch])
+        trainer.fit(module, datamodule=RolloutData(spec), ckpt_path=checkpoint)
+        return module.policy.model.state_dict(), watch.steps
+
+    weights, _ = run()
+    resumed, steps = run(tmp_path / "saved/step=2.ckpt")
+    assert steps == [3, 4]
+    assert_same_tensors(resumed, weights, tolerance=0)
+
+
+def test_the_balancing_loss_trains_the_router_when_no_advantage_does(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    tiny_model("qwen3_moe", **experts).save_pretrained(tmp_path / "model")
+    rollouts, watch = make_rollouts(2, 2, rewards=[[1, 1], [1, 1]]), Watch()
+    for weight in (0.01, 0.02):
+        tables = {"losses": ECHO[:1], "batch": {"filters": []}, "model_keys": {"aux_loss": weight}}
+        fit(replay_spec(tmp_path, tmp_path / "model", rollouts, run_dir=str(weight), **tables), callbacks=[watch])
+    once, twice = ({name: g for name, g in own.items() if name.endswith("mlp.gate.weight")} for own in watch.gradients)
+    assert_same_tensors({name: 2 * gradient for name, gradient in once.items()}, twice)
 
 
 def test_small_steps_add_up_in_a_model_saved_as_bf16(tmp_path, model):

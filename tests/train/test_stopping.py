@@ -11,7 +11,15 @@ from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 import lossdsl
 from lossdsl.cli import main
 from lossdsl.train import PolicyModule, RolloutData, fit, fsdp
-from tests.train.runs import Watch, assert_same_tensors, final_weights, make_rollouts, records, replay_spec
+from tests.train.runs import (
+    Watch,
+    assert_same_tensors,
+    final_weights,
+    make_rollouts,
+    records,
+    replay_spec,
+    sampled_spec,
+)
 
 
 def three_steps(folder, model, **tables):
@@ -108,6 +116,15 @@ def test_after_an_exception_each_prompt_still_trains_once(tmp_path, model, unbro
     assert checkpoints(tmp_path) == saved
     fit(spec)
     assert_same_tensors(final_weights(tmp_path), unbroken, tolerance=0)
+
+
+def test_an_evaluation_that_a_stop_cut_off_is_made_up_once(tmp_path, chat_model):
+    spec = sampled_spec(tmp_path, chat_model, steps=1, eval={"every": 1, "prompts": 1})
+    with pytest.raises(ValueError, match="a callback's own"):
+        fit(spec, callbacks=[raising_at("on_train_batch_end", 1)])
+    for _ in range(2):
+        fit(spec)
+        assert [line["step"] for line in records(tmp_path, "eval.jsonl")] == [1]
 
 
 def test_a_run_that_never_saves_does_not_on_its_way_out(tmp_path, model):
