@@ -1,18 +1,15 @@
 """The reward axis. Each part scores one finished rollout, in a worker process."""
 
 import difflib
-import functools
-import inspect
 import re
 import unicodedata
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import attrs
 
-from lossdsl.errors import DataError, suggest
-from lossdsl.imports import load_function, split_import_path
+from lossdsl.errors import DataError
+from lossdsl.imports import split_import_path
 from lossdsl.parts import ImportPath, Part, non_empty, param
 
 
@@ -27,7 +24,7 @@ class Attempt:
     completion_ids: list[int]
     text: str  # the last turn
     answer: str  # the last turn, after its thinking
-    state: dict[str, Any]
+    pickled_state: bytes | None  # what the tools kept in `rollout_state`
     policy_version: int
 
 
@@ -146,11 +143,6 @@ class Regex(Reward):
         return float(re.search(self.pattern, attempt.text) is not None)
 
 
-_VERL_INPUTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-_TRL_INPUTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_OWN_INPUTS = ("answer", "messages", "dataset_row", "rollout_state")
-
-
 @attrs.frozen
 class CustomReward(Reward):
     """Your function, sync or async, with verl's `compute_score` signature or TRL's."""
@@ -166,80 +158,3 @@ class CustomReward(Reward):
     @property
     def label(self) -> str:
         return self.name or split_import_path(self.import_path)[1]
-
-    @property
-    def asks_for_ground_truth(self) -> bool:
-        parameter = named_parameters(load_function(self.import_path))[0].get("ground_truth")
-        return parameter is not None and parameter.default is parameter.empty and "ground_truth" not in self.kwargs
-
-    def check_signature(self, columns: set[str] | None) -> None:
-        """`columns` are the data set's, which a TRL function may ask for; None if they are not known yet."""
-        function = load_function(self.import_path)
-        named, takes_any = named_parameters(function)
-        offers = {*_TRL_INPUTS, *(named if columns is None else columns)} if _is_trl(function) else None
-        offers = offers or {*_VERL_INPUTS, *_OWN_INPUTS}
-        check_arguments(self.import_path, named, takes_any, offers, self.kwargs)
-
-    def load(self) -> Callable[[Attempt], Any]:
-        function = load_function(self.import_path)
-        return functools.partial(self._call_trl if _is_trl(function) else self._call_verl, function)
-
-    def _call_verl(self, function: Callable[..., Any], attempt: Attempt) -> Any:
-        prompt = [{"role": "user", "content": attempt.prompt}] if isinstance(attempt.prompt, str) else attempt.prompt
-        response = "\n".join(message["content"] for message in attempt.completion)
-        verl = attempt.row.get("data_source"), response, attempt.ground_truth, attempt.row.get("extra_info") or {}
-        own = attempt.answer, [*prompt, *attempt.completion], attempt.row, attempt.state
-        return self._call(function, dict(zip(_VERL_INPUTS + _OWN_INPUTS, verl + own, strict=True)))
-
-    def _call_trl(self, function: Callable[..., Any], attempt: Attempt) -> Any:
-        completion = attempt.text if isinstance(attempt.prompt, str) else attempt.completion
-        logged: dict[str, Any] = {}
-        inputs = {column: [value] for column, value in attempt.row.items()} | {
-            "prompts": [attempt.prompt],
-            "completions": [completion],
-            "completion_ids": [attempt.completion_ids],
-            "trainer_state": SimpleNamespace(global_step=attempt.policy_version),
-            "log_extra": lambda column, values: logged.update({column: values[0]}),
-            "log_metric": lambda name, value: logged.update({name: value}),
-        }
-
-        def only_score(scores: Any) -> Any:
-            if not hasattr(scores, "__len__") or isinstance(scores, dict | str) or len(scores) != 1:
-                raise DataError(f"must return a list with one score per completion (1), not {scores!r:.80}")
-            return scores[0] if isinstance(scores[0], dict) else {**logged, "score": scores[0]}
-
-        async def awaited(scores: Any) -> Any:
-            return only_score(await scores)
-
-        returned = self._call(function, inputs)
-        return awaited(returned) if inspect.isawaitable(returned) else only_score(returned)
-
-    def _call(self, function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        named, takes_any = named_parameters(function)
-        return function(**{key: value for key, value in inputs.items() if takes_any or key in named} | self.kwargs)
-
-
-@functools.cache
-def named_parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """A function's parameters by name, and whether it also takes `**kwargs`."""
-    parameters = inspect.signature(function).parameters.values()
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
-
-
-def check_arguments(
-    import_path: str, named: dict[str, inspect.Parameter], takes_any: bool, offers: set[str], kwargs: dict[str, Any]
-) -> None:
-    for key in kwargs:
-        if key not in named and not takes_any:
-            raise DataError(f"{import_path} has no parameter {key!r} for kwargs; {suggest(key, named.keys() - offers)}")
-    for name, parameter in named.items():
-        if parameter.kind is parameter.POSITIONAL_ONLY:
-            raise DataError(f"{import_path} takes {name!r} by position only, but arguments are passed by name")
-        if name not in offers and name not in kwargs and parameter.default is parameter.empty:
-            cause = f"{import_path} asks for {name!r}, which is not in kwargs and is no input"
-            raise DataError(f"{cause}; {suggest(name, offers)}")
-
-
-def _is_trl(function: Callable[..., Any]) -> bool:
-    return not named_parameters(function)[0].keys().isdisjoint(_TRL_INPUTS[:3])

@@ -174,6 +174,10 @@ class RowsEnv(WorkerEnv):
     def function_tools(self) -> list[str]:
         return [split_import_path(tool)[1] for tool in self.tools]
 
+    @property
+    def _automatic_flags(self) -> frozenset[str]:
+        return frozenset({MALFORMED_THINKING, INVALID_TOOL_CALL} if self.tools else {MALFORMED_THINKING})
+
 
 @attrs.frozen
 class DatasetEnv(RowsEnv):
@@ -195,9 +199,7 @@ class DatasetEnv(RowsEnv):
 
     @property
     def declared_flags(self) -> frozenset[str] | None:
-        if self._is_only_named:
-            return None
-        return frozenset({MALFORMED_THINKING, INVALID_TOOL_CALL} if self.tools else {MALFORMED_THINKING})
+        return None if self._is_only_named else self._automatic_flags
 
 
 @attrs.frozen
@@ -223,5 +225,4 @@ class CustomEnv(RowsEnv):
 
     @property
     def declared_flags(self) -> frozenset[str] | None:
-        automatic = {MALFORMED_THINKING, INVALID_TOOL_CALL} if self.tools else {MALFORMED_THINKING}
-        return None if self.flags is None else frozenset({*self.flags, *automatic})
+        return None if self.flags is None else self._automatic_flags.union(self.flags)

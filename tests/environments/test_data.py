@@ -108,6 +108,7 @@ def test_a_prompt_at_the_limit_is_kept(tmp_path):
         ("a.jsonl", b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
         ("a.jsonl", b'{"prompt": [{"role": "assistant", "content": "Hi"}]}', "ends with an assistant message"),
         ("a.jsonl", b'{"prompt": "Hi", "answer": ""}', "no ground truth.*answer_column"),
+        ("a.jsonl", b'{"prompt": "Hi", "answer": {"target": ["4"]}}', "ground truth must be text.*answer_column"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -156,6 +157,7 @@ def test_functions_that_do_not_fit_are_refused(tmp_path):
         (attrs.evolve(scored_by("column"), reward=(), tools=(f"{path}:untyped",)), "tools: .*no type annotation"),
         (CustomEnv(id="a", import_path=f"{path}:untyped"), "must be an `async def`"),
         (CustomEnv(id="a", import_path=f"{path}:play"), "asks for 'depth'"),
+        (CustomEnv(id="a", import_path=f"{path}:play", split="test"), "split: is for a data set"),
         (ReasoningGymEnv(id="a", task="countdwn"), "did you mean 'countdown'"),
         (ReasoningGymEnv(id="a", task="chain_sum", kwargs={"min_term": 1}), "did you mean 'min_terms'"),
     ]:

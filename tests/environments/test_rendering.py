@@ -8,7 +8,7 @@ from lossdsl.errors import DataError, ModelError
 from lossdsl.spec.environments import ArithmeticEnv, CalculatorEnv, GuessEnv
 from lossdsl.spec.settings import ModelSettings
 from lossdsl.train.environments import open_environment
-from lossdsl.train.rendering import Message, Renderer, load_renderer
+from lossdsl.train.rendering import Message, Renderer, Transcript, load_renderer
 from lossdsl.train.rendering.codec import Codec
 from tests.environments.harness import (
     END,
@@ -240,6 +240,17 @@ def test_a_base_models_turn_stops_at_the_templates_closing_token():
     chat_format = Renderer(tokenizer).chat_format()
     assert tokenizer.convert_ids_to_tokens(list(chat_format.stop_token_ids)) == ["<|endoftext|>", END]
     assert chat_format.render((Message("user", "Hi"),))[1].token_ids == tokenizer.encode("Hi")
+
+
+def test_a_turn_that_stops_on_another_token_than_the_templates_is_rewritten():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, eos_token="<|endoftext|>")
+    transcript = Transcript(Renderer(tokenizer).chat_format())
+    transcript.advance(transcript.extension([Message("user", "Q")]))
+    transcript.add_sampled(tokenizer.encode("A<|endoftext|>"), [0.0, 0.0], truncated=False)
+    reply = [Message("user", "R")]
+    transcript.advance(transcript.extension(reply) or transcript.rewrite(reply))
+    messages = [{"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("user", "R")]]
+    assert transcript.context == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def test_a_folder_with_no_tokenizer_is_a_named_error(tmp_path):

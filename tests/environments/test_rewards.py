@@ -1,9 +1,11 @@
+import asyncio
 import re
 
 import pytest
 
 from lossdsl.rewards import CustomReward, ExactMatch, MathVerify, Regex, Similarity
-from tests.environments.harness import END, Script, call, dataset, module, play, play_all, texts
+from lossdsl.train.environments import open_environment
+from tests.environments.harness import END, Script, call, dataset, loop, module, play, play_all, renderer, roll, texts
 
 
 def custom(path, name, **keys):
@@ -57,7 +59,7 @@ def test_a_verl_function_works_unchanged(tmp_path, prefix):
     reward = custom(module(tmp_path, source), "compute_score", kwargs={"bonus": 0.5})
     rollout, _ = play(dataset(tmp_path, row, reward=(reward,)), "Four" + END)
     assert (rollout.reward, rollout.rewards) == (0.5, {"compute_score": 0.5, "acc": 1.0})
-    assert rollout.info["pred"] == "gsm Four 4 {'index': 7}"
+    assert rollout.info["pred"] == "gsm Four 4 {'index': 7, 'num_turns': 2}"
 
 
 def test_trl_functions_work_unchanged(tmp_path):
@@ -77,6 +79,79 @@ def test_trl_functions_work_unchanged(tmp_path):
     assert (messages.reward, messages.rewards) == (6.5, {"plain": 6.0, "only_chat": 1.0})
     assert text.info["plain/seen"] == "(['Q'], ['No'], [None], 5)"
     assert messages.info["plain/seen"] == repr(([chat], [[{"role": "assistant", "content": "No"}]], ["A"], 5))
+
+
+def test_a_verl_function_may_pass_its_kwargs_on(tmp_path):
+    source = """
+        def strict(solution_str, ground_truth, bonus): return bonus
+        def compute_score(data_source, solution_str, ground_truth, extra_info, **kwargs):
+            return strict(solution_str, ground_truth, **kwargs)
+    """
+    reward = custom(module(tmp_path, source), "compute_score", kwargs={"bonus": 0.5})
+    rollout, _ = play(dataset(tmp_path, reward=(reward,)), "A" + END)
+    assert (rollout.reward, rollout.error) == (0.5, None)
+
+
+GROUPS = """
+    from dataclasses import dataclass
+
+    async def play(episode):
+        episode.add("user", "Q")
+        if (await episode.generate()).text == "lost":
+            raise OSError("no sandbox")
+
+    def agreement(completions, log_extra, **kwargs):
+        answers = [completion[0]["content"] for completion in completions]
+        assert "poison" not in answers
+        log_extra("group", ["".join(answers)] * len(answers))
+        return [answers.count(answer) / len(answers) for answer in answers]
+
+    @dataclass
+    class Constant:
+        value: float
+
+        async def __call__(self, completions, **kwargs):
+            return [self.value] * len(completions)
+
+    not_applicable = Constant(float("nan"))
+"""
+
+
+def test_a_trl_function_compares_a_whole_group_less_the_rollouts_that_fail(tmp_path):
+    rewards = tuple(custom(tmp_path / "user.py", name) for name in ("agreement", "not_applicable"))
+    env = open_environment(loop(tmp_path, GROUPS, reward=rewards, workers=1), renderer(), 0)
+
+    def group(name, *answers):
+        return asyncio.gather(*(roll(env, Script(answer + END), name=name) for answer in answers))
+
+    async def run():
+        try:
+            both = await asyncio.gather(group("x", "a", "a", "a", "b"), group("y", "a", "lost", "poison", "c"))
+            return *both, await group("x", "b", "b")  # evaluation uses an id again
+        finally:
+            await env.close()
+
+    clean, faulty, again = asyncio.run(run())
+    assert [rollout.reward for rollout in clean] == [0.75, 0.75, 0.75, 0.25]
+    assert clean[0].info["agreement/group"] == "aaab"
+    assert [rollout.reward for rollout in faulty] == [0.5, None, None, 0.5]
+    assert "no sandbox" in faulty[1].error and "reward agreement raised AssertionError" in faulty[2].error
+    assert [rollout.reward for rollout in again] == [1, 1]
+
+
+def test_a_reward_file_edited_during_the_run_is_not_mixed_in(tmp_path):
+    path = module(tmp_path, "def score(answer): return 1.0")
+    env = open_environment(dataset(tmp_path, reward=(custom(path, "score"),)), renderer(), 0)
+    module(tmp_path, "def score(answer): return 2.0")
+
+    async def run():
+        try:
+            return await roll(env, Script("A" + END))
+        finally:
+            await env.close()
+
+    rollout = asyncio.run(run())
+    assert rollout.reward is None and "user.py was edited during the run" in rollout.error
 
 
 def test_no_fault_or_missing_score_becomes_reward_zero(tmp_path):
@@ -142,6 +217,40 @@ def test_tools_are_typed_and_keep_state_per_rollout(tmp_path):
     described = rollouts[0].spans[0].text
     assert all(word in described for word in ("Adds to the stack.", "What to add", '"up"', '"json"'))
     assert "rollout_state" not in described and spec.declared_tools == {"push", "look"}
+
+
+def test_a_tools_result_is_sent_as_json_and_what_it_prints_stays_off_standard_output(tmp_path, capfd):
+    source = """
+        import dataclasses, datetime, numpy, pydantic
+
+        @dataclasses.dataclass
+        class Hit:
+            day: datetime.date
+
+        class Page(pydantic.BaseModel):
+            title: str
+
+        def search():
+            print("searching")
+            return [Hit(datetime.date(2020, 1, 2)), Page(title="é"), numpy.arange(2), numpy.int64(3)]
+    """
+    rollout, _ = play(dataset(tmp_path, tools=(f"{module(tmp_path, source)}:search",)), call("search") + END, "A" + END)
+    assert texts(rollout, "tool") == ['[{"day": "2020-01-02"}, {"title": "é"}, [0, 1], 3]']
+    out, err = capfd.readouterr()
+    assert "searching" in err and not out
+
+
+def test_a_tool_is_never_called_twice(tmp_path):
+    source = """
+        import os
+
+        async def pay():
+            with open(__file__ + ".paid", "a") as ledger:
+                ledger.write("x")
+            os._exit(1)
+    """
+    rollout, _ = play(dataset(tmp_path, tools=(f"{module(tmp_path, source)}:pay",)), call("pay") + END)
+    assert (tmp_path / "user.py.paid").read_text() == "x" and "tool pay was cut short" in rollout.error
 
 
 def test_a_tool_that_raises_is_an_error_and_not_the_policys_fault(tmp_path):

@@ -53,10 +53,10 @@ FUNCTIONS = """
 """
 
 
-def workers(folder, name, size=1, timeout=1.0):
+def workers(folder, name, size=1, timeout=1.0, repeatable=True):
     path = f"{module(folder, FUNCTIONS)}:{name}"
     is_async = asyncio.iscoroutinefunction(load_function(path))
-    return Workers({"f": Job(functools.partial(load_function, path), is_async)}, size, timeout)
+    return Workers({"f": Job(functools.partial(load_function, path), is_async, repeatable)}, size, timeout)
 
 
 def run_batches(pool, *batches):
@@ -100,6 +100,10 @@ def test_async_calls_that_block_do_not_use_up_each_others_time(tmp_path):
     assert run_batches(workers(tmp_path, "act_async"), ["wait", *["sleep"] * 5]) == [[1.0] * 6]
 
 
+def test_async_tools_that_block_in_turn_are_slow_and_not_stuck(tmp_path):
+    assert run_batches(workers(tmp_path, "act_async", repeatable=False), ["sleep"] * 13) == [[1.0] * 13]
+
+
 def test_async_calls_overlap_in_one_process(tmp_path):
     (pids,) = run_batches(workers(tmp_path, "meet", timeout=30), [200] * 200)
     assert len(set(pids)) == 1 and isinstance(pids[0], int) and pids[0] != os.getpid()
@@ -129,7 +133,9 @@ print("ran", flush=True)
 job = Job(functools.partial(load_function, "{module(tmp_path, FUNCTIONS)}:spin_with_a_child"), False)
 asyncio.run(Workers({{"f": job}}, 1, 1000).call("f", "{started}"))
 """)
-    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as trainer:
+    with subprocess.Popen(
+        [sys.executable, script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as trainer:
         while not started.exists() and trainer.poll() is None:
             time.sleep(0.05)
         descendants = psutil.Process(trainer.pid).children(recursive=True)

@@ -1,6 +1,7 @@
 """An open environment: it plays a rollout loop against a sampler, and scores the result."""
 
 import asyncio
+import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,9 @@ from lossdsl.errors import Error, SamplerError
 from lossdsl.rewards import Attempt, Reward
 from lossdsl.rollouts import Rollout
 from lossdsl.spec.environments import SampledEnv
+from lossdsl.train.environments.conventions import takes_groups
 from lossdsl.train.environments.episode import Episode, Rules, derive_seed
+from lossdsl.train.environments.groups import Group, Seat
 from lossdsl.train.environments.prompts import Prompt, usable_prompts
 from lossdsl.train.environments.scoring import Score, combine, read_score
 from lossdsl.train.environments.tools import Tool
@@ -20,7 +23,9 @@ from lossdsl.train.environments.workers import Workers
 from lossdsl.train.rendering import Renderer
 
 if TYPE_CHECKING:
-    from lossdsl.train.samplers.base import Sampler
+    from lossdsl.train.samplers.base import Request, Sampler
+
+_STARTS_AT_ONCE = 128  # rollouts in one pass of the event loop, which serves the sampler too
 
 
 @attrs.frozen
@@ -59,6 +64,9 @@ class Environment:
         self._rules = Rules(spec, chat, {tool.name: tool for tool in task.tools}, task.max_turns, self.max_length)
         self._usable = usable_prompts(task.prompt, task.size, chat, spec)
         self.dropped = task.size - len(self._usable)
+        self._group_rewards = {reward.label for reward in task.rewards if takes_groups(reward)}
+        self._forming: dict[str, Group] = {}
+        self._starting = asyncio.Semaphore(_STARTS_AT_ONCE)
 
     def __len__(self) -> int:
         return len(self._usable)
@@ -75,20 +83,42 @@ class Environment:
         top_p: float = 1.0,
         top_k: int = 0,
     ) -> Rollout:
-        """A fault in a reward, a tool or the loop gives a rollout with an `error`. One in the sampler is raised."""
+        """A fault in a reward, a tool or the loop gives a rollout with an `error`. One in the sampler is raised.
+
+        Start a group's rollouts together, and cancel them together: a TRL reward gets them in one call.
+        """
         from lossdsl.train.samplers.base import Request  # it imports torch
 
-        number = self._usable[index]
+        group = self._forming.setdefault(group_id, Group())
+        asyncio.get_running_loop().call_soon(self._forming.pop, group_id, None)  # once those beside it have joined
+        seat = group.join()
+        try:
+            async with self._starting:
+                await asyncio.sleep(0)
+            stops, limit = self._rules.chat.stop_token_ids, self.spec.max_response_tokens
+            request = Request([], limit, stops, seed, temperature, top_p, top_k, affinity=group_id)
+            rollout = Rollout(rollout_id, group_id, self.spec.id, spans=[], temperature=temperature)
+            await self._fill(rollout, self._usable[index], sampler, request, group, seat)
+            return rollout
+        finally:
+            if not seat.done():
+                seat.set_result(None)
+
+    async def close(self) -> None:
+        if self._task.workers:
+            await self._task.workers.close()
+
+    async def _fill(
+        self, rollout: Rollout, number: int, sampler: "Sampler", request: "Request", group: Group, seat: Seat
+    ) -> None:
         prompt = self._task.prompt(number)
-        stops, limit = self._rules.chat.stop_token_ids, self.spec.max_response_tokens
-        request = Request([], limit, stops, seed, temperature, top_p, top_k, affinity=group_id)
         episode = Episode(self._rules, prompt, derive_seed(self._seed, number), sampler, request)
-        rollout = Rollout(rollout_id, group_id, self.spec.id, spans=[], temperature=temperature)
         rollout.info["prompt_index"] = number
         try:
             returned = await self._play(episode)
             await episode.finish()
-            score = await self._score(episode, prompt, returned)
+            scores = [] if returned is None else [(self.spec.id, 1.0, read_score(returned))]
+            score = combine(scores + await self._rewards(self._attempt(episode, prompt), group, seat))
             rollout.info |= score.notes | json.loads(json.dumps(episode.info, allow_nan=False))
             rollout.reward, rollout.rewards = score.value, score.parts
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -101,11 +131,6 @@ class Environment:
             rollout.error = str(cause) if isinstance(cause, Error) else f"the rollout loop {describe(cause)}"
         rollout.spans = episode.spans
         rollout.stop_reason, rollout.policy_version = episode.stop_reason, episode.policy_version
-        return rollout
-
-    async def close(self) -> None:
-        if self._task.workers:
-            await self._task.workers.close()
 
     async def _play(self, episode: Episode) -> Any:
         seconds, loop = self._task.loop_timeout, asyncio.get_running_loop()
@@ -130,14 +155,16 @@ class Environment:
             raise episode.fault
         return returned
 
-    async def _score(self, episode: Episode, prompt: Prompt, returned: Any) -> Score:
-        scores = [] if returned is None else [(self.spec.id, 1.0, read_score(returned))]
-        if self._task.workers and self._task.rewards:
-            attempt = self._attempt(episode, prompt)
-            for reward in self._task.rewards:
-                score = await self._task.workers.call(f"reward {reward.label}", attempt, episode.pickled_state)
-                scores.append((reward.label, reward.weight, score))
-        return combine(scores)
+    async def _rewards(self, attempt: Attempt, group: Group, seat: Seat) -> list[tuple[str, float, Score]]:
+        seat.set_result(attempt)
+        scores = []
+        for reward in self._task.rewards:
+            assert self._task.workers
+            call = functools.partial(self._task.workers.call, f"reward {reward.label}")
+            by_group = reward.label in self._group_rewards
+            score = await (group.score(seat, reward.label, call) if by_group else call(attempt))
+            scores.append((reward.label, reward.weight, score))
+        return scores
 
     def _attempt(self, episode: Episode, prompt: Prompt) -> Attempt:
         written: Any = prompt.row.get(self._task.prompt_column)
@@ -150,6 +177,6 @@ class Environment:
             completion_ids=[token for span in episode.spans if span.sampled for token in span.token_ids],
             text=last.text,
             answer=last.answer,
-            state={},
+            pickled_state=episode.pickled_state,
             policy_version=episode.policy_version or 0,
         )

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import importlib.util
-import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
 
 from lossdsl.errors import CustomPartError, DataError
-from lossdsl.imports import load_function
-from lossdsl.rewards import CustomReward, Reward, check_arguments, named_parameters
+from lossdsl.imports import load_function, source_digest, split_import_path
+from lossdsl.rewards import CustomReward, Reward
 from lossdsl.spec.environments import (
     ArithmeticEnv,
     CalculatorEnv,
@@ -20,11 +22,11 @@ from lossdsl.spec.environments import (
     RowsEnv,
     SampledEnv,
 )
-from lossdsl.train.environments import games, gym, rows
+from lossdsl.train.environments import conventions, games, gym, rows
 from lossdsl.train.environments.environment import Environment, Task, use_tools
 from lossdsl.train.environments.episode import derive_seed
 from lossdsl.train.environments.prompts import Prompt
-from lossdsl.train.environments.scoring import load_scorer
+from lossdsl.train.environments.signatures import Signature, is_async
 from lossdsl.train.environments.tools import Tool, load_tool
 from lossdsl.train.environments.workers import Job, Workers
 from lossdsl.train.rendering import Renderer
@@ -82,7 +84,7 @@ def _task_over_rows(spec: RowsEnv) -> Task:
     workers = Workers(jobs, spec.workers, spec.timeout)
     tools = []
     for path, name in zip(spec.tools, spec.function_tools, strict=True):
-        jobs[f"tool {name}"] = Job(functools.partial(load_tool, path, name), _is_async(path))
+        jobs[f"tool {name}"] = _job(path, functools.partial(load_tool, path, name), repeatable=False)
         typed, call = load_tool(path, name), functools.partial(workers.call, f"tool {name}")
         tools.append(Tool(name, typed.schema, "dataset_row" in typed.parameters, call))
     several_turns = bool(custom or tools)
@@ -103,16 +105,24 @@ def _task_over_rows(spec: RowsEnv) -> Task:
 
 
 def _reward_jobs(rewards: Sequence[Reward]) -> dict[str, Job]:
-    return {
-        f"reward {reward.label}": Job(
-            functools.partial(load_scorer, reward), isinstance(reward, CustomReward) and _is_async(reward.import_path)
-        )
-        for reward in rewards
-    }
+    jobs = {}
+    for reward in rewards:
+        load = functools.partial(conventions.load_scorer, reward)
+        job = _job(reward.import_path, load) if isinstance(reward, CustomReward) else Job(load, is_async=False)
+        jobs[f"reward {reward.label}"] = job
+    return jobs
 
 
-def _is_async(import_path: str) -> bool:
-    return inspect.iscoroutinefunction(load_function(import_path))
+def _job(import_path: str, load: Callable[[], Any], *, repeatable: bool = True) -> Job:
+    pinned = functools.partial(_load_unchanged, import_path, source_digest(import_path), load)
+    return Job(pinned, is_async(load_function(import_path)), repeatable)
+
+
+def _load_unchanged(import_path: str, digest: str, load: Callable[[], Any]) -> Any:
+    """Workers start at any time in a run, and must not bring an edited function into it beside the old one."""
+    if source_digest(import_path) != digest:
+        raise DataError(f"{split_import_path(import_path)[0]} was edited during the run; undo that, or restart the run")
+    return load()
 
 
 def _first_columns(spec: RowsEnv) -> set[str] | None:
@@ -121,6 +131,8 @@ def _first_columns(spec: RowsEnv) -> set[str] | None:
     if spec.path is None:
         if needy := [reward.label for reward in spec.reward if reward.needs_ground_truth]:
             raise DataError(f"reward: {needy[0]} needs a data set's ground truth; set `path`")
+        if unused := [key for key in ("subset", "split", "answer_column") if getattr(spec, key) is not None]:
+            raise DataError(f"{unused[0]}: is for a data set; set `path`, or remove it")
         return set()
     if not rows.is_file(spec):
         _require_extra("datasets", "datasets", f"path: {spec.path} is not a file, and a Hugging Face data set ")
@@ -134,18 +146,20 @@ def _check_functions(spec: RowsEnv, columns: set[str] | None) -> None:
             if reward.extra:
                 _require_extra(*reward.extra, f"{reward.tag} ")
             if isinstance(reward, CustomReward):
-                reward.check_signature(columns)
-            if isinstance(reward, CustomReward) and reward.asks_for_ground_truth and columns is not None:
-                rows.require_answer_column(spec, columns)
+                conventions.check_signature(reward, columns)
+                if conventions.asks_for_ground_truth(reward) and columns is not None:
+                    rows.require_answer_column(spec, columns)
     for path, name in zip(spec.tools, spec.function_tools, strict=True):
         with _at("tools"):
             load_tool(path, name)
     if isinstance(spec, CustomEnv):
         with _at("import_path"):
-            named, takes_any = named_parameters(load_function(spec.import_path))
-            if not _is_async(spec.import_path) or not named:
+            play = load_function(spec.import_path)
+            signature = Signature.of(play)
+            if not is_async(play) or not signature.named:
                 raise DataError(f"{spec.import_path} must be an `async def` whose first parameter is the episode")
-            check_arguments(spec.import_path, dict(list(named.items())[1:]), takes_any, set(), spec.kwargs)
+            after_episode = attrs.evolve(signature, named=dict(list(signature.named.items())[1:]))
+            after_episode.check(spec.import_path, (), spec.kwargs)
 
 
 def _require_extra(module: str, extra: str, subject: str = "") -> None:

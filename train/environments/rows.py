@@ -121,11 +121,16 @@ def _prompt(row: Any, spec: RowsEnv, place: str) -> Prompt:
         raise DataError(f"there is no column {spec.prompt_column!r}; set prompt_column: {suggest('prompt', row)}")
     columns = [spec.answer_column] if spec.answer_column else _ANSWER_COLUMNS
     truth = next((value for column in columns if (value := _cell(row, column)) is not None), None)
+    compared = any(reward.needs_ground_truth for reward in spec.reward)
     missing = truth is None or truth == [] or (isinstance(truth, float) and math.isnan(truth))
     blank = isinstance(truth, str) and not truth.strip()
-    if (missing or blank) and (spec.answer_column or any(reward.needs_ground_truth for reward in spec.reward)):
+    if (missing or blank) and (spec.answer_column or compared):
         fix = f"fill it in, or set answer_column: {suggest(columns[-1], row)}"
         raise DataError(f"there is no ground truth in {' or '.join(columns)}; {fix}")
+    alternatives = truth if isinstance(truth, list) else [truth]
+    if compared and any(item is None or isinstance(item, dict | list | bytes) for item in alternatives):
+        fix = "set answer_column to the field that holds it, with dots for nesting"
+        raise DataError(f"a ground truth must be text, a number or a list of those, not {truth!r:.60}; {fix}")
     return Prompt(messages, row, truth, place)
 
 

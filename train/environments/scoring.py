@@ -1,16 +1,13 @@
 """From what reward functions return to a rollout's reward and its named parts."""
 
-import inspect
 import math
 import numbers
-import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from lossdsl.errors import DataError
-from lossdsl.rewards import Attempt, Reward
 
 
 @attrs.frozen
@@ -50,20 +47,6 @@ def combine(scores: Sequence[tuple[str, float, Score]]) -> Score:
     counted = [weight * score.value for _, weight, score in scores if score.value is not None and weight]
     parts = {name: _none_if_nan(value) for name, value in parts.items()}
     return Score(_none_if_nan(sum(counted)) if counted else None, parts, notes)
-
-
-def load_scorer(reward: Reward) -> Callable[[Attempt, bytes | None], Any]:
-    """Runs in a worker, so that only plain numbers and text come back."""
-    function = reward.load()
-
-    async def awaited(returned: Any) -> Score:
-        return read_score(await returned)
-
-    def score(attempt: Attempt, state: bytes | None) -> Any:
-        returned = function(attrs.evolve(attempt, state=pickle.loads(state)) if state else attempt)
-        return awaited(returned) if inspect.isawaitable(returned) else read_score(returned)
-
-    return score
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ import attrs
 
 from lossdsl.errors import DataError, Error
 from lossdsl.imports import load_function
-from lossdsl.rewards import named_parameters
+from lossdsl.train.environments.signatures import Signature
 
 MAX_REPLY_CHARACTERS = 1_000_000
 _SUPPLIED = ("dataset_row", "rollout_state")  # parameters that the policy never sees
@@ -41,7 +41,7 @@ class TypedFunction:
         import pydantic
 
         self._function, self._name = function, name
-        self.parameters, _ = named_parameters(function)
+        self.parameters = Signature.of(function).named
         try:
             hints = typing.get_type_hints(function, include_extras=True)
             fields: dict[str, Any] = {}
@@ -111,8 +111,15 @@ def inline_tool(function: Callable[..., Any]) -> Tool:
     return Tool(function.__name__, typed.schema, False, call)
 
 
+def _as_json(value: Any) -> Any:
+    """Arrays, dataclasses, pydantic models, sets and dates as their JSON, and anything else as its `str`."""
+    import pydantic_core
+
+    return value.tolist() if hasattr(value, "tolist") else pydantic_core.to_jsonable_python(value, fallback=str)
+
+
 def _as_text(result: Any) -> str:
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_as_json)
     if len(text) > MAX_REPLY_CHARACTERS:
         raise DataError(f"its reply has {len(text):,} characters, over the limit of {MAX_REPLY_CHARACTERS:,}")
     return text

@@ -17,6 +17,10 @@ from lossdsl.train.environments import worker
 STARTUP_SECONDS = 300.0
 GRACE_SECONDS = 2.0  # for a shared worker to report that a call is late, before it counts as stuck
 MAX_SHARED_CALLS = 512
+_CUT_SHORT = (
+    "was cut short, because it or another async tool blocked or ended the process that they share; "
+    "write a tool that may do either as a plain `def`"
+)
 
 
 class CallError(Error):
@@ -27,6 +31,7 @@ class CallError(Error):
 class Job:
     load: Callable[[], Callable[..., Any]]  # pickled, and called once in each worker
     is_async: bool
+    repeatable: bool = True  # false for a tool, which may have side effects
 
 
 class _Worker:
@@ -37,6 +42,7 @@ class _Worker:
         self._loaded: asyncio.Future[tuple[str, Any]] = asyncio.get_running_loop().create_future()
         self._waiting[0] = self._loaded
         self._stopping = asyncio.Event()
+        self._replies = 0
         self.life = asyncio.create_task(self._live())
 
     @property
@@ -60,10 +66,13 @@ class _Worker:
         self._waiting[number] = asyncio.get_running_loop().create_future()
         reply = self._waiting[number]
         # Counted in short waits, so that a busy event loop here does not use up the time, or hide a reply that came.
-        steps = max(10, round(timeout))
-        for _ in range(steps):
+        # A worker that answers other calls is not stuck, and keeps this one's deadline itself.
+        steps, silent = max(10, round(timeout)), 0
+        while silent < steps:
+            replies = self._replies
             if (await asyncio.wait([reply], timeout=timeout / steps))[0]:
                 return reply.result()
+            silent = silent + 1 if replies == self._replies else 0
         self.stop()
         return "stuck", None
 
@@ -75,6 +84,7 @@ class _Worker:
                 process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-P", "-u", worker.__file__, str(theirs.fileno())),
                     stdin=asyncio.subprocess.PIPE,
+                    stdout=2,  # what a function prints must not mix with a command's own output
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the trainer, which then closes its workers
                     env={"OMP_NUM_THREADS": "1", **os.environ},
@@ -104,6 +114,7 @@ class _Worker:
                 while True:
                     number, outcome, value = await worker.read_frame(reader)
                     self._waiting.pop(number).set_result((outcome, value))
+                    self._replies += 1
         finally:
             self.stop()
 
@@ -115,20 +126,16 @@ class Workers:
         self._jobs, self._timeout = jobs, timeout
         self._own_slots, self._shared_slots = asyncio.Semaphore(size), asyncio.Semaphore(MAX_SHARED_CALLS)
         self._idle: list[_Worker] = []
-        self._shared: _Worker | None = None
+        self._shared: dict[bool, _Worker] = {}  # by `repeatable`, so that no reward can cut a tool short
         self._living: set[_Worker] = set()
         self._closed = False
 
     async def call(self, name: str, *arguments: Any) -> Any:
-        outcome = value = None
-        if self._jobs[name].is_async:
-            async with self._shared_slots:
-                if not (self._shared and self._shared.usable):
-                    self._shared = self._start(shared=True)
-                outcome, value = await self._shared.call(name, arguments, self._timeout + GRACE_SECONDS)
-        # Nothing says which call stalled or killed a shared worker, so each gets another go by itself.
-        if outcome not in ("done", "failed", "late"):
-            outcome, value = await self._call_alone(name, arguments)
+        job = self._jobs[name]
+        outcome, value = await (self._call_shared if job.is_async else self._call_alone)(name, arguments)
+        if job.is_async and outcome not in ("done", "failed", "late"):
+            # Nothing says which call stalled or killed a shared worker, so each gets another go by itself, if it may.
+            outcome, value = await self._call_alone(name, arguments) if job.repeatable else ("failed", _CUT_SHORT)
         if outcome == "done":
             return value
         late = f"timed out after {self._timeout:g} s; `timeout` sets the limit"
@@ -139,6 +146,13 @@ class Workers:
         for living in self._living:
             living.stop()
         await asyncio.gather(*(living.life for living in self._living))
+
+    async def _call_shared(self, name: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+        kind = self._jobs[name].repeatable
+        async with self._shared_slots:
+            if kind not in self._shared or not self._shared[kind].usable:
+                self._shared[kind] = self._start(shared=True)
+            return await self._shared[kind].call(name, arguments, self._timeout + GRACE_SECONDS)
 
     async def _call_alone(self, name: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
         async with self._own_slots:

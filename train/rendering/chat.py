@@ -45,12 +45,13 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
 
 
-@attrs.frozen
+@attrs.define
 class Piece:
     """A run of tokens: the content of the message at index `message`, or markup when that is None."""
 
     token_ids: list[int]
     message: int | None = None
+    text: str | None = None  # kept once decoded, because a group's rollouts share their opening's pieces
 
 
 @attrs.frozen

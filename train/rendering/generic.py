@@ -55,11 +55,13 @@ class GenericFormat(ChatFormat):
         if not following.startswith(prompt + written):
             return None
         first, *rest = self._tokenize(following[len(prompt + written) :], new)
-        if first.message is None and sampled[-1] in self.stop_token_ids and sampled[-1] in first.token_ids:
-            end = first.token_ids.index(sampled[-1])
-            if not self.codec.plain_text(first.token_ids[:end]).strip():
-                first = Piece(first.token_ids[end + 1 :])  # the policy closed its own turn
-        return [first, *rest]
+        if sampled[-1] not in self.stop_token_ids:
+            return [first, *rest]
+        # The policy closed its own turn, which must be as the template would have.
+        if first.message is not None or sampled[-1] not in first.token_ids:
+            return None
+        end = first.token_ids.index(sampled[-1])
+        return None if self.codec.decode(first.token_ids[:end]).strip() else [Piece(first.token_ids[end + 1 :]), *rest]
 
     def _parse(self, prompt_end: list[int], sampled: list[int], text: str) -> tuple[Message, tuple[ToolCall, ...]]:
         attempts = _CALL.findall(split_thinking(text)[1])

@@ -99,8 +99,8 @@ class Transcript:
         for piece in pieces:
             message = Message("template", "") if piece.message is None else new[piece.message - first_new]
             if piece.token_ids:
-                text = self.chat.codec.decode(piece.token_ids)
-                spans.append(Span(message.role, list(piece.token_ids), tool_name=message.tool_name, text=text))
+                piece.text = piece.text or self.chat.codec.decode(piece.token_ids)
+                spans.append(Span(message.role, list(piece.token_ids), tool_name=message.tool_name, text=piece.text))
         kept = self._starts[keep] if keep < len(self._branch) else len(self.context)
         return Continuation(new, keep, spans, kept + sum(len(span.token_ids) for span in spans))
 

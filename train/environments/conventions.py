@@ -1,0 +1,107 @@
+"""Calling a reward as its author expects: one rollout at a time as verl does, or a group at once as TRL does."""
+
+import functools
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import attrs
+
+from lossdsl.errors import DataError
+from lossdsl.imports import load_function
+from lossdsl.rewards import Attempt, CustomReward, Reward
+from lossdsl.train.environments.scoring import Score, read_score
+from lossdsl.train.environments.signatures import Signature, then
+
+_VERL_INPUTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_OWN_INPUTS = ("answer", "messages", "dataset_row", "rollout_state")
+_TRL_MARKS = ("prompts", "completions", "completion_ids")
+_TRL_INPUTS = (*_TRL_MARKS, "trainer_state", "log_extra", "log_metric")
+
+
+def takes_groups(reward: Reward) -> bool:
+    return isinstance(reward, CustomReward) and not _signature(reward).named.keys().isdisjoint(_TRL_MARKS)
+
+
+def asks_for_ground_truth(reward: CustomReward) -> bool:
+    return _signature(reward).requires("ground_truth") and "ground_truth" not in reward.kwargs
+
+
+def check_signature(reward: CustomReward, columns: set[str] | None) -> None:
+    """`columns` are the data set's, which a TRL function may ask for; None if they are not known yet."""
+    signature = _signature(reward)
+    columns = set(signature.named) if columns is None else columns
+    offers = {*_TRL_INPUTS, *columns} if takes_groups(reward) else {*_VERL_INPUTS, *_OWN_INPUTS}
+    signature.check(reward.import_path, offers, reward.kwargs)
+
+
+def load_scorer(reward: Reward) -> Callable[[Any], Any]:
+    """From an attempt to its `Score`, or from a list to a list. It runs in a worker, so only plain data comes back."""
+    if not isinstance(reward, CustomReward):
+        score = reward.load()
+        return lambda attempt: read_score(score(attempt))
+    function = functools.partial(load_function(reward.import_path), **reward.kwargs)
+    signature = _signature(reward)
+
+    def call(inputs: dict[str, Any]) -> Any:
+        return function(**{key: value for key, value in signature.accepted(inputs).items() if key not in reward.kwargs})
+
+    if takes_groups(reward):
+        return functools.partial(_score_group, call)
+    return lambda attempt: then(call(_verl_inputs(attempt) | _own_inputs(attempt, signature)), read_score)
+
+
+def _signature(reward: CustomReward) -> Signature:
+    return Signature.of(load_function(reward.import_path))
+
+
+def _verl_inputs(attempt: Attempt) -> dict[str, Any]:
+    extra_info = attempt.row.get("extra_info") or {}
+    if isinstance(extra_info, dict):
+        # verl counts the prompt, each of the policy's turns, and each round of replies.
+        rounds = itertools.groupby(attempt.completion, key=lambda message: message["role"] == "assistant")
+        extra_info = extra_info | {"num_turns": 1 + sum(1 for _ in rounds)}
+    response = "\n".join(message["content"] for message in attempt.completion)
+    values = attempt.row.get("data_source"), response, attempt.ground_truth, extra_info
+    return dict(zip(_VERL_INPUTS, values, strict=True))
+
+
+def _own_inputs(attempt: Attempt, signature: Signature) -> dict[str, Any]:
+    """Only those that it names, since a verl function may pass its `**kwargs` on to one that takes no others."""
+    prompt = [{"role": "user", "content": attempt.prompt}] if isinstance(attempt.prompt, str) else attempt.prompt
+    state = pickle.loads(attempt.pickled_state) if attempt.pickled_state else {}
+    values = attempt.answer, [*prompt, *attempt.completion], attempt.row, state
+    return {key: value for key, value in zip(_OWN_INPUTS, values, strict=True) if key in signature.named}
+
+
+def _score_group(call: Callable[[dict[str, Any]], Any], attempts: Sequence[Attempt]) -> Any:
+    logs: list[dict[str, Any]] = [{} for _ in attempts]
+
+    def log_extra(column: str, values: Sequence[Any]) -> None:
+        for log, value in zip(logs, values, strict=False):
+            log[column] = value
+
+    def read(returned: Any, log: dict[str, Any]) -> Score:
+        score = read_score(returned if isinstance(returned, Mapping) else {**log, "score": returned})
+        # In TRL, NaN means what None does: this function does not apply.
+        return attrs.evolve(score, value=None) if math.isnan(score.value or 0) else score
+
+    def read_all(scores: Any) -> list[Score]:
+        if not hasattr(scores, "__len__") or isinstance(scores, Mapping | str) or len(scores) != len(attempts):
+            raise DataError(f"must return a list with one score per completion ({len(attempts)}), not {scores!r:.80}")
+        return list(map(read, scores, logs))
+
+    inputs = {column: [attempt.row.get(column) for attempt in attempts] for column in attempts[0].row} | {
+        "prompts": [attempt.prompt for attempt in attempts],
+        "completions": [
+            attempt.text if isinstance(attempt.prompt, str) else attempt.completion for attempt in attempts
+        ],
+        "completion_ids": [attempt.completion_ids for attempt in attempts],
+        "trainer_state": SimpleNamespace(global_step=min(attempt.policy_version for attempt in attempts)),
+        "log_extra": log_extra,
+        "log_metric": lambda name, value: log_extra(name, [value] * len(attempts)),
+    }
+    return then(call(inputs), read_all)
