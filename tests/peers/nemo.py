@@ -2,7 +2,7 @@
 
 import math
 
-from tests.peers.pieces import OLD, custom, expr, gspo, overlay, part, spec
+from tests.peers.pieces import OLD, UNBOUNDED, custom, expr, gspo, overlay, part, spec
 
 _KL = """
     free = ref_logprobs - logprobs
@@ -22,8 +22,8 @@ def translate(case):
     flags = ("invalid_tool_call", "malformed_thinking")
     penalties = {flag: p[f"{flag}_advantage"] for flag in flags if p.get(f"{flag}_advantage") is not None}
     advantage = {"estimator": custom("given"), "penalties": penalties}
-    if "advantage_clip_low" in p:
-        advantage["clip"] = [p["advantage_clip_low"], p["advantage_clip_high"]]
+    low, high = p.get("advantage_clip_low"), p.get("advantage_clip_high")
+    advantage["clip"] = [-math.inf if low is None else low, math.inf if high is None else high]
     return spec(*(_terms(case) if "token_level_loss" in p else ()), advantage=advantage)
 
 
@@ -36,7 +36,7 @@ def _terms(case):
     if p["reference_policy_kl_penalty"]:
         base = "rollout_logprobs" if p["use_on_policy_kl_approximation"] else "sg(logprobs)"
         formula = _KL.format(base=base, estimate=_KL_ESTIMATES[p["reference_policy_kl_type"]])
-        loss = expr(formula, input_bound=p["kl_input_clamp_value"], output_bound=p["kl_output_clamp_value"])
+        loss = expr(formula, **{f"{end}_bound": p[f"kl_{end}_clamp_value"] or UNBOUNDED for end in ("input", "output")})
         yield overlay("kl", loss, lambda_weight=p["reference_policy_kl_penalty"], **shared)
     if p.get("positive_example_nll_weight"):
         yield overlay("positive", "ce", filters=[part("reward", min=1e-30)], alpha=p["positive_example_nll_weight"])
@@ -101,7 +101,6 @@ def _advantage(p):
         case "gae":
             lam = p["gae_lambda"] if p["gae_lambda_policy"] is None else p["gae_lambda_policy"]
             estimator = custom("gae", gamma=p["gae_gamma"], lam=lam, alpha=p["length_adaptive_alpha"])
-            normalize = part("batch", over="tokens", eps=1e-8)
-            return {"estimator": estimator, "normalize": normalize if p["normalize_advantages"] else "none"}
+            return {"estimator": estimator, "normalize": custom("whiten") if p["normalize_advantages"] else "none"}
         case "opd":
             return {"estimator": custom("teacher_surplus")}

@@ -53,6 +53,10 @@ def small_logprob_error(rollout, threshold):
     return [np.exp(abs(gaps(rollout))).mean() <= threshold] * rollout.num_tokens
 
 
+def entropy_from(rollout, threshold):
+    return field(rollout, "old_entropy") >= threshold
+
+
 def listed(rollout, name):
     return rollout.info[name]
 
@@ -152,10 +156,17 @@ def by_nonzero_share(advantage, rewards, divisor):
     return advantage * len(rewards) / max(1, int(rewards.count_nonzero())) / divisor
 
 
+def whiten(advantage, mask):
+    """The built-in adds its eps to the deviation, and this to the variance, which shows when that is small."""
+    return (advantage - advantage[mask].mean()) / (advantage[mask].var() + 1e-8).sqrt()
+
+
 def whiten_biased(advantage, mask):
     return (advantage - advantage[mask].mean()) / advantage[mask].var(correction=0).clamp(min=1e-8).sqrt()
 
 
-def by_mean_correction(advantage, rollouts, level, threshold):
+def by_mean_correction(advantage, rollouts, level, threshold, band):
     own = [gaps(rollout) if level == "token" else gaps(rollout).sum(keepdims=True) for rollout in rollouts]
-    return advantage / np.exp(np.concatenate([gap for gap in own if len(gap)])).clip(max=threshold).mean()
+    ratios = np.exp(np.concatenate([gap for gap, rollout in zip(own, rollouts, strict=True) if rollout.num_sampled]))
+    weights = ratios * (band[0] <= ratios) * (ratios <= threshold) if band else ratios.clip(max=threshold)
+    return advantage / weights.mean() if weights.any() else advantage

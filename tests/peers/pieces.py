@@ -8,6 +8,7 @@ import numpy as np
 from lossdsl.inputs import MAX_LOG_RATIO
 
 OLD = {"against": "old"}
+UNBOUNDED = 1e30  # for a clamp that is off, since a formula's params are finite
 
 
 @attrs.frozen

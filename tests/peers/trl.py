@@ -2,12 +2,14 @@
 
 import math
 
+import torch
+
 from tests.peers.pieces import OLD, custom, expr, gspo, overlay, part, pessimistic, spec
 
 _VESPO = """
     log_w = clip(sum(clip(log_ratio, -20, 20){correction}), log(1e-8), 20)
     k = where(adv >= 0, k_pos, k_neg)
-    rate = where(adv >= 0, lambda_pos, lambda_neg)
+    rate = max(where(adv >= 0, lambda_pos, lambda_neg), 1e-4)
     -sg(exp(k * log_w + rate * (1 - exp(log_w)))) * adv * logprobs
 """
 
@@ -35,11 +37,13 @@ def translate(case):
         hooks.append(expr(formula, threshold=p["off_policy_mask_threshold"]))
     primary = part("rl", loss=_core(case, kind), hooks=hooks, reduce=reduce, lambda_weight=scale)
 
-    top = [part("top_entropy", fraction=p["top_entropy_quantile"])] if "top_entropy_quantile" in p else []
+    top = [_top_entropy(case)] if "top_entropy_quantile" in p else []
     if top:  # its masked tokens stay in the count, so the denominator is written out
         primary |= {"filters": top, "reduce": "token_sum", "lambda_weight": 1 / int(case.mask.sum())}
         if per_row:
-            primary |= {"weight": custom("advantage_per_token"), "lambda_weight": 1 / len(case.mask)}
+            primary["lambda_weight"] = 1 / len(case.mask) / (p["max_completion_length"] if kind == "dr_grpo" else 1)
+        if reduce == "sequence_mean":
+            primary["weight"] = custom("advantage_per_token")
     overlays = []
     if p["beta"]:
         k3 = "x = ref_logprobs - logprobs; (exp(x) - x - 1)"
@@ -62,6 +66,16 @@ def correction(case):
     ], {}
 
 
+def _top_entropy(case):
+    """TRL takes the quantile in fp32. Where that lands on a token's own entropy, rounding says whether it is kept."""
+    fraction = case.params["top_entropy_quantile"]
+    entropies = torch.tensor(case.array("entropy")[case.mask]).float()
+    threshold = entropies.quantile(1 - fraction)
+    if fraction < 1 and entropies.isclose(threshold).any():
+        return custom("entropy_from", threshold=threshold.item())
+    return part("top_entropy", fraction=fraction)
+
+
 def _core(case, kind):
     p = case.params
     low = p.get("epsilon", 0.2)
@@ -81,10 +95,10 @@ def _core(case, kind):
         return expr(_VESPO.format(correction=truncated * bool(hooks)), **OLD, **params)
     if p["importance_sampling_level"] == "sequence":
         return gspo(case, low, high, weighted_by_token=any(hook["level"] == "token" for hook in hooks))
-    if p.get("delta", math.inf) <= 1 + high:
+    if (p.get("delta") or math.inf) <= 1 + high:
         formula = "-min(min(ratio, delta) * adv, clip(ratio, 1 - low, 1 + high) * adv)"
         return expr(formula, **OLD, low=low, high=high, delta=p["delta"])
-    if case.has_extreme_ratio and "delta" not in p:  # TRL does not bound the log-ratio
+    if case.has_extreme_ratio and not p.get("delta"):  # TRL does not bound the log-ratio
         return pessimistic("exp(log_ratio)", low, high)
     return part("ppo", clip_low=low, clip_high=high, dual_clip=p.get("delta"), **OLD)
 

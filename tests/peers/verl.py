@@ -1,10 +1,12 @@
 """verl's options as a spec."""
 
-from tests.peers.pieces import OLD, custom, expr, overlay, part, spec
+import itertools
+
+from tests.peers.pieces import OLD, UNBOUNDED, custom, expr, overlay, part, spec
 
 _KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _KL_FORMULAS = {"k1": "x", "abs": "abs(x)", "k2": "x ** 2 / 2", "k3": "min(exp(-x) + x - 1, 10)"}
-_WHITEN = part("batch", over="tokens", eps=1e-8)
+_WHITEN = custom("whiten")
 _DPPO = "p = exp(logprobs); q = exp(old_logprobs); {}; -adv * sg(min(ratio, cap)) * logprobs * keep"
 _DPPO_KEEP = {
     "dppo_tv": "keep = where(adv > 0, p - q <= high, p - q >= -low)",
@@ -52,7 +54,7 @@ def correction(case):
         return [], {}
     *lower, upper = map(float, str(p["rollout_is_threshold"]).split("_"))
     band = {"lower": lower[0], "outside": "zero"} if lower else {}
-    normalize = custom("by_mean_correction", level=p["rollout_is"], threshold=upper)
+    normalize = custom("by_mean_correction", level=p["rollout_is"], threshold=upper, band=lower)
     hook = part("rollout_is", level=p["rollout_is"], threshold=upper, **band)
     return [hook], {"normalize": normalize} if p.get("rollout_is_batch_normalize") else {}
 
@@ -90,7 +92,9 @@ def _core(p, against="old"):
 
 
 def _kl(name, to="ref"):
-    return part("kl", estimator=_KL_NAMES.get(name, name), to=to)
+    base = name.removesuffix("+")
+    base = _KL_NAMES.get(base, base)
+    return part("kl", estimator=base + "+" * (name.endswith("+") and base != "k2"), to=to)
 
 
 def _k1_band(threshold):
@@ -103,7 +107,8 @@ def _rejections(p):
     if not p.get("rollout_rs"):
         return []
     filters = []
-    for rule, threshold in zip(p["rollout_rs"].split(","), str(p["rollout_rs_threshold"]).split(","), strict=True):
+    thresholds = itertools.cycle(str(p["rollout_rs_threshold"]).split(","))  # one may stand for all
+    for rule, threshold in zip(p["rollout_rs"].split(","), thresholds, strict=False):
         *_, level, statistic = rule.split("_")
         bounds = _k1_band(threshold) if statistic == "k1" else {"statistic": statistic, "max": float(threshold)}
         filters.append(part("mismatch", level="every" if level == "max" else level, **bounds))
@@ -128,9 +133,11 @@ def _bypass(case):
 
 
 def _distillation(p):
+    """Its policy gradient has clips of its own, and a dual clip of 3 whatever the actor's is."""
     scale = p.get("distillation_loss_coef", 1.0) if p["use_task_rewards"] else 1.0
+    bound = p["loss_max_clamp"] or UNBOUNDED
     if not p["use_policy_gradient"]:
-        hook = expr("clip(loss, -bound, bound)", bound=p["loss_max_clamp"])
+        hook = expr("clip(loss, -bound, bound)", bound=bound)
         return overlay("distill", _kl(p["loss_mode"], "teacher"), hooks=[hook], lambda_weight=scale)
     formula = f"""
         x = logprobs - teacher_logprobs
@@ -138,7 +145,7 @@ def _distillation(p):
         clipped = -min(ratio * a, clip(ratio, 1 - low, 1 + high) * a)
         where(a < 0, min(clipped, -3 * a), clipped)
     """
-    loss = expr(formula, **OLD, bound=p["loss_max_clamp"], low=p["clip_ratio_low"], high=p["clip_ratio_high"])
+    loss = expr(formula, **OLD, bound=bound, low=p["clip_ratio_low"], high=p["clip_ratio_high"])
     return overlay("distill", loss, lambda_weight=scale)
 
 
@@ -163,12 +170,13 @@ def _advantage(p):
         case "gae":
             advantage = {"estimator": custom("gae", gamma=p["gamma"], lam=p["lam"]), "normalize": _WHITEN}
         case "gdpo":
+            whiten = part("batch", over="tokens", eps=0)  # standardised parts have a large variance
             weights = {f"part{place}": weight for place, weight in enumerate(p["gdpo_reward_weights"])}
-            advantage = {"estimator": part("gdpo", weights=weights, eps=eps), "normalize": _WHITEN}
+            advantage = {"estimator": part("gdpo", weights=weights, eps=eps), "normalize": whiten}
         case "optimal_token_baseline" | "tir_optimal_token_baseline":
             keys = {"by_sampled_index": name.startswith("tir"), "zero_tail": p["handle_zero_tail"], "eps": eps}
             advantage = {"estimator": custom("optimal_token_baseline", **keys)}
-    if name not in ("grpo", "rloo", "opo"):
+    if name not in ("grpo", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline"):
         return {"advantage": advantage}
     # These give a group of one a mean of 0 and a deviation of 1.
     weight = {"tau": 1 / (1 + eps) if name == "grpo" and scaled else 1}
