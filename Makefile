@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+BENCH_INSTALL := $(subst $(BIN)/,.venv-bench/bin/,$(INSTALL)) -c benchmarks/constraints.txt
 
-.PHONY: quickstart setup test test-vllm test-slow lint docs bench gpu
+.PHONY: quickstart setup test test-vllm test-slow lint docs bench gpu gpu-wheels
 
 quickstart: $(VENV)/.base
 	$(BIN)/lossdsl train quickstart
@@ -28,6 +29,21 @@ lint: setup
 
 docs: setup
 	$(BIN)/python -m lossdsl.reference docs
+
+bench: .venv-bench/.peers
+	.venv-bench/bin/python -m benchmarks
+
+gpu:
+	PYTHON=$(PYTHON) benchmarks/gpu.sh
+
+gpu-wheels: .venv-bench/.peers
+	benchmarks/gpu-wheels.sh
+
+.venv-bench/.peers: pyproject.toml constraints.txt $(wildcard benchmarks/*.txt)
+	$(PYTHON) -m venv .venv-bench
+	$(BENCH_INSTALL) -e . -r benchmarks/requirements.txt
+	$(BENCH_INSTALL) --no-deps -r benchmarks/peers.txt
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

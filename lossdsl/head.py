@@ -261,13 +261,14 @@ def _run_compiled(step: Callable[..., Any], *tensors: Tensor, **options: Any) ->
     matrix, *columns = tensors
     operands = [matrix.detach(), *(column.clone(memory_format=torch.contiguous_format) for column in columns)]
     for operand in operands:
-        torch._dynamo.mark_dynamic(operand, 0)
+        torch._dynamo.maybe_mark_dynamic(operand, 0)
     return _compiled(step)(*operands, **options)
 
 
 @functools.cache
 def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(step)
+    # Otherwise a first tile of few rows would get kernels that split each row, and every later tile would keep them.
+    return torch.compile(step, options={"split_reductions": False})
 
 
 class _Precomputed(torch.autograd.Function):

@@ -56,6 +56,8 @@ FAMILIES = {
         "length",
     ),
     "alibi": ("bloom", {}, "attention interface"),
+    "ties among keys broken by length": ("doge", {"keep_window_size": 12}, "shared prefixes"),
+    "causal by its config": ("xlm", {"causal": True, "pad_token_id": 2}, "attention interface"),
 }
 
 

@@ -175,9 +175,13 @@ def test_unloadable_models_are_named(tmp_path):
         load(tmp_path)
 
 
-def test_model_that_sees_later_tokens_is_refused():
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("bert", {}), ("xlm", {}), ("cpmant", {"dim_head": 16, "dim_ff": 32, "prompt_length": 4, "prompt_types": 4})],
+)
+def test_model_that_sees_later_tokens_is_refused(family, config):
     with pytest.raises(ModelError, match="not causal"):
-        Policy(tiny_model("bert"))
+        Policy(tiny_model(family, **config))
 
 
 def test_scoring_leaves_the_weights_alone():

@@ -20,6 +20,7 @@ from lossdsl.evaluation import Output
 from lossdsl.head import Head
 from lossdsl.objective import Objective
 from lossdsl.spec.settings import ModelSettings, TrainerSettings
+from lossdsl.tokens import Ints
 from lossdsl.train.model import lora, planning, probe, sharding, weights
 from lossdsl.train.model.body import Body, Feed, States
 from lossdsl.train.model.probe import ComputePath
@@ -137,21 +138,20 @@ class Policy(nn.Module):
         return logprobs, entropies
 
     def _loss(self, batch: Batch, objective: Objective) -> tuple[Tensor, Output]:
-        states = self._states(batch, with_balancing_loss=bool(self.settings.aux_loss))
+        states, predictors = self._states(batch, with_balancing_loss=bool(self.settings.aux_loss))
         if head := self._head():
-            rows = to_device(states.rows, self.device)
             transform = head.logit_scale, head.softcap
             output = objective.fused(
-                batch,
+                attrs.evolve(batch, parents=torch.arange(len(batch))),  # the rows already are those that predict
                 states.values,
                 head.weight,
                 head.bias,
                 *transform,
-                rows=rows,
+                rows=to_device(predictors, self.device),
                 fp32_logits=head.fp32_logits or None,
             )
         else:
-            logprobs, entropy = self._from_states(batch, states, "entropy" in objective.needs)
+            logprobs, entropy = self._from_states(batch, states, predictors, "entropy" in objective.needs)
             per_token = partial(logprobs.new_zeros(len(batch)).index_put, (to_device(batch.scored, self.device),))
             output = objective(batch, per_token(logprobs), None if entropy is None else per_token(entropy))
         if states.balancing_loss is not None:
@@ -161,11 +161,13 @@ class Policy(nn.Module):
         return output.loss, output
 
     def _score(self, batch: Batch, entropy: bool) -> tuple[Tensor, Tensor | None]:
-        return self._from_states(batch, self._states(batch), entropy)
+        return self._from_states(batch, *self._states(batch), entropy)
 
-    def _from_states(self, batch: Batch, states: States, entropy: bool) -> tuple[Tensor, Tensor | None]:
+    def _from_states(
+        self, batch: Batch, states: States, predictors: Ints, entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
         scored = batch.scored.numpy()
-        per_token = states.rows[batch.parents.numpy()[scored]], batch.token_ids[scored], batch.temperature[scored]
+        per_token = predictors[scored], batch.token_ids[scored], batch.temperature[scored]
         rows, targets, temperature = (to_device(values, self.device) for values in per_token)
         if head := self._head():
             return head.score(states.values, targets, temperature, entropy, rows)
@@ -173,15 +175,20 @@ class Policy(nn.Module):
         entropies = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1) if entropy else None
         return logprobs.gather(1, targets[:, None])[:, 0], entropies
 
-    def _states(self, batch: Batch, with_balancing_loss: bool = False) -> States:
+    def _states(self, batch: Batch, with_balancing_loss: bool = False) -> tuple[States, Ints]:
+        """And for each scored token of the batch, the row that predicts it."""
         feed = self._feed(batch)
         body = Body(self.model, self.device, self._transform is None, with_balancing_loss)
         # FSDP hands out bf16 weights itself.
         autocast = self.compute_dtype != torch.float32 and self._group is None
         with torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
-            fast = self.path.name == "fast"
-            states = body.on_forest(feed, self._flash) if fast else body.on_paths(feed, self._group)
-        return attrs.evolve(states, values=states.values.to(self.compute_dtype))
+            if self.path.name == "fast":
+                states = body.on_forest(feed, self._flash)
+                predictors = states.rows[feed.parents]
+            else:
+                states = body.on_paths(feed, self._group)
+                predictors = states.rows - 1
+        return attrs.evolve(states, values=states.values.to(self.compute_dtype)), predictors
 
     def _head(self) -> Head | None:
         if self._transform is None:
@@ -205,7 +212,10 @@ class Policy(nn.Module):
                 f"{owner(positions.argmax())} is {positions.max() + 1} tokens long, "
                 f"but the model has only {self._max_positions} positions"
             )
-        return Feed(ids, parents, positions, needed=parents[batch.scored.numpy()])
+        # Some models' states depend on the length of the input, so on the plain path a token is predicted within a
+        # path that holds it, and never within another branch of its fork.
+        scored = batch.scored.numpy()
+        return Feed(ids, parents, positions, needed=parents[scored] if self.path.name == "fast" else scored)
 
     def clip_gradients(self, max_norm: float) -> Tensor:
         """Scales the gradient down to `max_norm`, and returns its norm over all ranks before that."""
