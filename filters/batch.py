@@ -75,10 +75,8 @@ class Repetition(BatchFilter):
     def keeps(self, tokens: Tokens, rollout: int) -> bool:
         own = tokens.of(rollout)
         logprobs = tokens.field("rollout_logprobs")[own]
-        if np.isnan(logprobs[(tokens.sampled[own] & tokens.trainable[own])]).any():
-            tokens.field(
-                "rollout_logprobs", required=tokens.sampled & tokens.trainable & (tokens.rollout_index == rollout)
-            )
+        if (missing := tokens.sampled[own] & tokens.trainable[own] & np.isnan(logprobs)).any():
+            raise tokens.missing("rollout_logprobs", own.start + int(missing.argmax()))
         breaks = np.flatnonzero(np.concatenate([[True], ~(np.exp(logprobs) > self.min_prob), [True]]))
         return int(np.diff(breaks).max()) - 1 < self.window
 

@@ -158,7 +158,7 @@ class Tokens:
             self._fields[name] = self._gather(name)
         values = self._fields[name]
         if required is not None and (missing := required & ~np.isfinite(values)).any():
-            raise self._missing(name, int(missing.argmax()))
+            raise self.missing(name, int(missing.argmax()))
         return values
 
     def custom_inputs(self, rollout: int) -> dict[str, Callable[[], Any]]:
@@ -197,7 +197,8 @@ class Tokens:
                     values[start:stop] = stated
         return values
 
-    def _missing(self, name: str, token: int) -> MissingInputError:
+    def missing(self, name: str, token: int) -> MissingInputError:
+        """The error for a token that lacks a span field."""
         index = int(self.rollout_index[token])
         rollout = self.rollouts[index]
         ends = np.cumsum([len(span.token_ids) for span in rollout.spans])
