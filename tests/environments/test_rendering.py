@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 
 import attrs
@@ -12,12 +13,14 @@ from lossdsl.train.rendering import Message, Renderer, Transcript, load_renderer
 from lossdsl.train.rendering.codec import Codec
 from tests.environments.harness import (
     END,
+    Script,
     assert_trains_on_what_it_sampled,
     call,
     dataset,
     loop,
     play,
     renderer,
+    roll,
     texts,
 )
 from tests.models import SMOLLM
@@ -129,6 +132,22 @@ def test_the_work_of_a_turn_does_not_grow_with_the_conversation(tmp_path, monkey
         return len(handled)
 
     assert 25 <= messages_rendered(50) < 2.2 * messages_rendered(25)
+
+
+def test_a_large_batch_starts_over_several_passes_of_the_event_loop_and_decodes_its_prompt_once(tmp_path, monkeypatch):
+    env, sampler = open_environment(dataset(tmp_path), renderer(), 0), Script("A" + END)
+    decode, decoded = Codec.decode, []
+    monkeypatch.setattr(Codec, "decode", lambda *arguments: decoded.append(text := decode(*arguments)) or text)
+
+    async def run():
+        batch = asyncio.gather(*(roll(env, sampler, name=str(number)) for number in range(300)))
+        while not sampler.requests:
+            await asyncio.sleep(0)
+        return len(sampler.requests), await batch
+
+    at_first, rollouts = asyncio.run(run())
+    assert at_first < 300 and decoded.count("Hello") == 1
+    assert [texts(rollout, "user") for rollout in rollouts] == [["Hello"]] * 300
 
 
 @pytest.mark.parametrize("template", ["smollm", "quotes_tools", "knows_tools", "qwen3"])
