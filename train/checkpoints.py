@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import io
 import os
 import pickle
 import re
@@ -103,8 +104,9 @@ def save(folder: Path, tensors: Mapping[str, Tensor], state: dict[str, Any], ran
         save_file({name: _local(tensor).cpu().contiguous() for name, tensor in own.items()}, shard)
         _sync(shard)
         if ranks.rank == 0:
-            with (draft / STATE_FILE).open("wb") as file:
-                torch.save({"format": FORMAT, "shards": ranks.size, **state}, file)
+            buffer = io.BytesIO()  # given a file, torch would hide the cause of a failed write
+            torch.save({"format": FORMAT, "shards": ranks.size, **state}, buffer)
+            (draft / STATE_FILE).write_bytes(buffer.getvalue())
 
     write_folder(folder, ranks, write)
 

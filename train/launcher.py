@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -21,16 +22,14 @@ _GRACE_SECONDS = 30
 class Launcher(_SubprocessScriptLauncher):
     """Lightning's own answers a child's failure with SIGKILL for rank 0, which then says and closes nothing.
 
-    A rank that waits in NCCL, or for the others to join, notices no death. So each watches from a thread.
+    A rank that waits in NCCL notices no death. So each watches from a thread.
     """
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
         ended = threading.Event()
         if not self.cluster_environment.creates_processes_externally:
-            os.environ[_PARENT] = str(os.getpid())
-            self._call_children_scripts()
-            del os.environ[_PARENT]
+            self._start_children()
             threading.Thread(target=self._watch_children, args=(ended,), daemon=True).start()
         elif parent := os.environ.pop(_PARENT, None):
             threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
@@ -39,6 +38,16 @@ class Launcher(_SubprocessScriptLauncher):
             return function(*args, **kwargs)
         finally:
             ended.set()
+
+    def _start_children(self) -> None:
+        # They inherit the mask, so Ctrl-C reaches rank 0 alone, which tells them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        os.environ[_PARENT] = str(os.getpid())
+        try:
+            self._call_children_scripts()
+        finally:
+            del os.environ[_PARENT]
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def check(self) -> None:
         for rank, child in enumerate(self.procs, 1):

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import lightning
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
@@ -68,7 +69,10 @@ class FullyShardedStrategy(ModelParallelStrategy):
         if self.world_size > 1:
             port, first = self.cluster_environment.main_port, self.global_rank == 0
             listener = socket.create_server(("127.0.0.1", port)).detach() if first else None
-            store = TCPStore("127.0.0.1", port, self.world_size, first, master_listen_fd=listener)
+            store = TCPStore(
+                "127.0.0.1", port, self.world_size, first, wait_for_workers=False, master_listen_fd=listener
+            )
+            self._wait_for_ranks(store)
         device = self.root_device if self.root_device.type == "cuda" else None
         if device:
             torch.cuda.set_device(device)
@@ -76,6 +80,14 @@ class FullyShardedStrategy(ModelParallelStrategy):
         dist.init_process_group(
             backend, store=store, rank=self.global_rank, world_size=self.world_size, device_id=device
         )
+
+    def _wait_for_ranks(self, store: Store) -> None:
+        """In Python, where Ctrl-C and a rank that dies as it starts are noticed."""
+        assert isinstance(self.launcher, Launcher)
+        store.add("joined", 1)
+        while store.add("joined", 0) < self.world_size:
+            self.launcher.check()
+            time.sleep(0.05)
 
     def model_to_device(self) -> None:
         """The policy places itself, and with CPU offload must stay where it is."""

@@ -25,6 +25,7 @@ class Command:
         return self.log.read_text()
 
     def family(self):
+        """Its living processes. Each is remembered, so that an orphan can be found."""
         with contextlib.suppress(psutil.NoSuchProcess):
             self.seen.update(self.process.children(recursive=True))
         return survivors([self.process, *self.seen], seconds=0)
@@ -35,11 +36,11 @@ class Command:
 
     def wait_for(self, condition, seconds=400):
         deadline = time.monotonic() + seconds
-        while self.family() and not condition():
+        while not condition():
+            self.family()
             assert self.process.poll() is None or condition(), self.output
             assert time.monotonic() < deadline, self.output
             time.sleep(0.2)
-        assert condition(), self.output
 
     def finish(self, seconds=400):
         """The exit status, once it is clear that there was no traceback and is no orphan."""

@@ -8,7 +8,16 @@ import pytest
 from lossdsl.cli import main
 from lossdsl.train import fit
 from tests.train.processes import training
-from tests.train.runs import LOOPS, assert_same_tensors, final_weights, records, sampled_spec, saved_rollouts
+from tests.train.runs import (
+    LOOPS,
+    assert_same_tensors,
+    final_weights,
+    make_rollouts,
+    records,
+    replay_spec,
+    sampled_spec,
+    saved_rollouts,
+)
 
 
 def four_steps(folder, model):
@@ -83,3 +92,10 @@ def test_a_kill_in_the_middle_of_a_checkpoint_leaves_the_one_before(tmp_path, sp
         assert run.finish() == -9
     assert checkpoints(tmp_path) == [".step-000002.partial", "step-000001"]
     assert_resumes(spec, unbroken)
+
+
+def test_ctrl_c_while_the_ranks_start_stops_them_all(tmp_path, model):
+    with training(replay_spec(tmp_path, model, make_rollouts()), "trainer.devices=2") as run:
+        run.wait_for(lambda: "Training objective" in run.output and len(run.family()) == 2)
+        ctrl_c(run)
+        assert run.finish(120) == 130, run.output

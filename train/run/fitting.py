@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 
 import lightning
 import torch
-from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import loggers
 from lightning.pytorch.callbacks import Callback
 
