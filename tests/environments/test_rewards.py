@@ -174,6 +174,12 @@ def test_no_fault_or_missing_score_becomes_reward_zero(tmp_path):
         assert re.search(cause, rollout.error) if cause else rollout.error is None
 
 
+def test_a_dicts_reward_is_its_total_and_not_added_to_its_diagnostics(tmp_path):
+    path = module(tmp_path, "def score(answer): return {'reward': 1.0, 'length': 27}")
+    rollout, _ = play(dataset(tmp_path, reward=(custom(path, "score"),)), "A" + END)
+    assert (rollout.reward, rollout.rewards) == (1.0, {"score": 1.0, "length": 27.0})
+
+
 def test_a_data_set_needs_no_reward(tmp_path):
     rollout, _ = play(spec := dataset(tmp_path), "A" + END)
     assert (rollout.reward, rollout.error, spec.has_reward) == (None, None, False)

@@ -82,8 +82,10 @@ class Episode:
 
     def add(self, role: str, content: str, *, tool_name: str | None = None) -> None:
         """Adds a message that the policy reads before its next turn."""
-        if role not in TRAINABLE_ROLES or not isinstance(content, str):
-            raise DataError(f"a message is a role and a string, not {role!r:.40} and {content!r:.40}")
+        if role not in TRAINABLE_ROLES:
+            raise DataError(f"a message has no role {role!r:.40}; {suggest(role, TRAINABLE_ROLES)}")
+        if not isinstance(content, str):
+            raise DataError(f"a message's content must be a string, not {content!r:.40}")
         if role == "assistant" and self.turns:
             raise DataError("assistant messages can be added only to the opening prompt")
         if tool_name is not None and role != "tool":

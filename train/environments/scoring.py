@@ -21,14 +21,15 @@ class Score:
 
 
 def read_score(returned: Any) -> Score:
-    """A number, None, or a dict of named parts whose total is its `score`, or else their sum."""
+    """A number, None, or a dict of named parts whose total is its `score` or `reward`, or else their sum."""
     if not isinstance(returned, Mapping):
         return Score(_number(returned))
-    rest = {str(key): _plain(value) for key, value in returned.items() if key != "score"}
+    total = next((key for key in ("score", "reward") if key in returned), None)
+    rest = {str(key): _plain(value) for key, value in returned.items() if key != total}
     parts = {key: value for key, value in rest.items() if isinstance(value, float) and not math.isinf(value)}
     notes = {key: str(value) for key, value in rest.items() if key not in parts}
-    if "score" in returned:
-        return Score(_number(returned["score"]), dict(parts), notes)
+    if total:
+        return Score(_number(returned[total]), dict(parts), notes)
     if not parts or any(rest[key] is not None for key in notes):
         raise DataError(f"returned a dict with no 'score', whose values are not all numbers: {returned!r:.80}")
     return Score(sum(parts.values()), dict(parts), is_sum=True)

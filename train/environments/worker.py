@@ -34,6 +34,8 @@ async def read_frame(reader: asyncio.StreamReader) -> Any:
 
 def describe(error: BaseException) -> str:
     """An exception on one line, with the place that raised it."""
+    if type(error).__module__ == "lossdsl.errors":  # about the user's function, and raised outside it
+        return str(error)[:2000]
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     return f"raised {type(error).__name__}{place}: {error}"[:2000]
