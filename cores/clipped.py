@@ -39,7 +39,7 @@ class Ppo(_Clipped):
     maths = "-min(ratio * adv, clip(ratio, 1 - clip_low, 1 + clip_high) * adv)"
     dual_clip: Bound | None = param(
         None,
-        doc="Where `adv` is negative, cap the loss at `-adv` times this. Default: off.",
+        doc="Where `adv` is negative, cap the loss at `-adv` times this. Default: `false`, which is off.",
         check=requirement(lambda cap: cap > 1, "above 1"),
     )
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lossdsl.errors import CustomPartError, Error, suggest
 from lossdsl.imports import load_function, source_digest
 from lossdsl.parts import ImportPath, Part, param
+from lossdsl.redaction import REDACTED
 from lossdsl.tokens import Mask, Tokens
 
 
@@ -45,8 +46,10 @@ class CustomFunction(Part):
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         causes = []
-        for key in self.kwargs:
-            if key in self.offers:
+        for key, value in self.kwargs.items():
+            if REDACTED in str(value):
+                causes.append(f"lacks kwargs.{key}, which was {REDACTED} when this spec was saved; give it again")
+            elif key in self.offers:
                 causes.append(f"kwargs.{key} hides the input of that name; rename it")
             elif key not in named and not takes_any:
                 causes.append(f"has no parameter {key!r} for kwargs; {suggest(key, named.keys() - set(self.offers))}")

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import attrs
 
+from lossdsl.redaction import text_without_secrets
+
 
 class Error(Exception):
     """Something that the user can fix. The command line prints it without a traceback."""
@@ -14,7 +16,7 @@ class Error(Exception):
 class Problem:
     """One mistake in a spec."""
 
-    cause: str
+    cause: str = attrs.field(converter=text_without_secrets)  # it may quote a value
     key: str = ""
     file: str = ""
     line: int | None = None

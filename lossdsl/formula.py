@@ -181,7 +181,7 @@ class FormulaPart(Part):
 
     formula: str = param(doc="The loss per token.")
     params: dict[str, float] = param(factory=dict, doc="Named numbers for the formula.")
-    against: Against | None
+    against: Against | None = None  # each subclass makes this a key, with its own default
 
     def offered(self) -> tuple[str, ...]:
         raise NotImplementedError

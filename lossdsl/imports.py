@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import importlib.machinery
 import inspect
 import os
 import sys
@@ -11,6 +12,14 @@ from types import ModuleType
 from typing import Any
 
 from lossdsl.errors import CustomPartError, suggest
+
+_users_folders: set[str] = set()  # those that were put on sys.path for a user's file
+
+
+def is_installed(module: str) -> bool:
+    """Whether Python finds a top-level module, whichever specs have been loaded so far."""
+    folders = [folder for folder in sys.path if folder not in _users_folders]
+    return importlib.machinery.PathFinder.find_spec(module, folders) is not None
 
 
 def split_import_path(import_path: str) -> tuple[str, str]:
@@ -57,6 +66,7 @@ def _load_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # a file may import its neighbours, as a script can
+            _users_folders.add(str(path.parent))
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         try:

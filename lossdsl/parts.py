@@ -100,9 +100,13 @@ def describe(value: object) -> str:
     return f"{value.tag}({', '.join(changed)})" if changed else value.tag
 
 
-@functools.cache
 def keys_of(cls: type) -> "dict[str, attrs.Attribute[Any]]":
     """The fields of `cls` that a spec may set."""
+    return _cached_keys(cls)  # apart, because mypy does not take an attrs class for the Hashable that a cache asks for
+
+
+@functools.cache
+def _cached_keys(cls: type) -> "dict[str, attrs.Attribute[Any]]":
     return {field.name: field for field in attrs.fields(attrs.resolve_types(cls)) if "doc" in field.metadata}
 
 

@@ -10,7 +10,8 @@ _SECRET_NAME = re.compile(
 )
 _VOCABULARY_NAME = re.compile(r"(bos|eos|pad|sep|unk|start|stop|end|special|per)_token$", re.IGNORECASE)
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/@\s]+(?=@)|\b(?:sk-|hf_|ghp_)[\w-]{20,}|(?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=))[^&\s]+",
+    r"(?<=://)[^/@\s]+(?=@)|\b(?:sk-|hf_|ghp_)[\w-]{20,}"
+    r"|(?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=))(?!VALUE\b)[^&\s]+",  # VALUE: a placeholder in advice
     re.IGNORECASE,
 )
 
@@ -30,7 +31,11 @@ def without_secrets(value: Any, *, in_kwargs: bool = False, secret: bool = False
         return [without_secrets(item, in_kwargs=in_kwargs, secret=secret) for item in value]
     if not isinstance(value, str):
         return value
-    return REDACTED if secret else _SECRET_TEXT.sub(REDACTED, value)
+    return REDACTED if secret else text_without_secrets(value)
+
+
+def text_without_secrets(text: str) -> str:
+    return _SECRET_TEXT.sub(REDACTED, text)
 
 
 def _names_secret(name: str) -> bool:

@@ -14,6 +14,7 @@ import attrs
 
 from lossdsl import parts
 from lossdsl.advantages import Advantage
+from lossdsl.advantages.normalizers import ByGroup
 from lossdsl.parts import Part, default_of, keys_of
 from lossdsl.spec import Spec
 from lossdsl.spec.dumping import unstructure
@@ -64,6 +65,8 @@ class _Builder:
             properties = {"type": {"const": cls.tag, "description": headline(cls)}, **properties}
         if issubclass(cls, Spec | EnvSpec):
             properties["extends"] = _EXTENDS
+        if cls is Advantage:
+            properties["eps"] = self._key(ByGroup, keys_of(ByGroup)["eps"])
         return {"type": "object", "description": headline(cls), "properties": properties, "additionalProperties": False}
 
     def _key(self, cls: type, field: "attrs.Attribute[Any]") -> Schema:
@@ -89,6 +92,7 @@ class _Builder:
             return {"enum": list(arguments)}
         if origin in (typing.Union, types.UnionType):
             options = [self._value(option) for option in arguments if option is not type(None)]
+            options += [{"const": False}] * (parts.Bound in arguments)
             return options[0] if len(options) == 1 else {"anyOf": options}
         if origin is dict:
             return {"type": "object", "additionalProperties": self._value(arguments[1])}

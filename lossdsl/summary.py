@@ -122,7 +122,5 @@ def _costs(spec: Spec) -> Iterator[str]:
     if "entropy" in spec.needs:
         yield "the entropy over the whole vocabulary at each trained token"
     terms = [term for objective in objectives for term in objective.terms]
-    if whole := dict.fromkeys(
-        term.name for term in terms if any(part.per_rollout for part in (term.loss, *term.hooks))
-    ):
+    if whole := dict.fromkeys(term.name for term in terms if term.per_rollout):
         yield f"a second pass through the head for long rollouts, since {' and '.join(whole)} must see each one whole"

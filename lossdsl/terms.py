@@ -42,6 +42,10 @@ class Term:
     def reads_live(self) -> frozenset[str]:
         return _reads((self.loss, *self.hooks))
 
+    @property
+    def per_rollout(self) -> bool:
+        return self.loss.per_rollout or any(hook.per_rollout for hook in self.hooks)
+
 
 @attrs.frozen
 class EnvObjective:

@@ -85,6 +85,6 @@ class CustomNormalizer(CustomOnRollouts, Normalizer):
             rollout_index=lambda: np.repeat(np.arange(len(lengths)), lengths),
             group_index=lambda: np.repeat(np.unique(tokens.group_of[among], return_inverse=True)[1], lengths),
             rewards=lambda: rewards[among],
-            rollouts=lambda: [tokens.rollouts[index] for index in np.flatnonzero(among)],
+            rollouts=lambda: [tokens.rollouts[index] for index in np.flatnonzero(among).tolist()],
         )
         tokens.advantage[own] = self.require_finite(self.as_array(returned, int(lengths.sum()), "token of the batch"))

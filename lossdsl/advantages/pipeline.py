@@ -21,13 +21,15 @@ class Advantage:
 
     shaping: tuple[Shaping, ...] = param((), doc="Changes to the rewards.")
     estimator: Estimator = param(Grpo(), doc="From a group's rewards to its advantages.")
-    normalize: Normalizer = param(Unnormalized(), doc="Their scale.")
+    normalize: Normalizer = param(Unnormalized(), doc="Their scale. Its `eps` may also stand beside it.")
     penalties: dict[str, float] = param(
         factory=dict,
         doc="By flag, a value that replaces the advantage of a flagged sampled span. "
         "`invalid_tool_call` wins an overlap; otherwise the lowest does.",
     )
-    clip: Bound | tuple[Bound, Bound] | None = param(None, doc="A bound on their size, or `[low, high]`.", check=_clip)
+    clip: Bound | tuple[Bound, Bound] | None = param(
+        None, doc="A bound on their size, or `[low, high]`; `false` is off.", check=_clip
+    )
 
     def __attrs_post_init__(self) -> None:
         if self.shaping and isinstance(self.estimator, Gdpo):

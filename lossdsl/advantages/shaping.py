@@ -40,7 +40,8 @@ class Overlong(Shaping):
 
     def __call__(self, rewards: Floats, group: list[Rollout]) -> Floats:
         excess = np.array([self._length(rollout) for rollout in group]) - (self.max_length - self.buffer)
-        return rewards - self.penalty * excess.clip(min=0).astype(float) / self.buffer
+        overrun: Floats = excess.clip(min=0) / self.buffer
+        return rewards - self.penalty * overrun
 
     def _length(self, rollout: Rollout) -> int:
         if self.count == "sampled":
@@ -62,7 +63,8 @@ class Length(Shaping):
             [(r.num_sampled, r.num_tokens - r.num_sampled, sum(span.sampled for span in r.spans)) for r in group]
         )
         shares: Floats = costs / costs.max(axis=0).clip(min=1)
-        return rewards - float(rewards.mean()) * (shares @ np.array([self.sampled, self.context, self.turns]))
+        cost: Floats = shares @ np.array([self.sampled, self.context, self.turns])
+        return rewards - float(rewards.mean()) * cost
 
 
 @attrs.frozen

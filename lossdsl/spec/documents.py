@@ -9,7 +9,7 @@ import attrs
 import tomli
 
 from lossdsl.errors import Problem, SpecError, suggest
-from lossdsl.redaction import without_secrets
+from lossdsl.redaction import text_without_secrets
 from lossdsl.spec.merging import merge, merge_env, part_table
 from lossdsl.spec.origins import Origin, Source, Table, Text, located
 from lossdsl.spec.overrides import new_entry, override_table
@@ -98,7 +98,7 @@ class _Reader:
         try:
             parsed = tomli.loads(text)
         except tomli.TOMLDecodeError as error:
-            line = without_secrets(text.split("\n")[error.lineno - 1].strip())[:100]
+            line = text_without_secrets(text.split("\n")[error.lineno - 1].strip())[:100]
             cause = f"not valid TOML: {error.msg} at column {error.colno} of {line!r}"
             raise SpecError(Problem(cause, file=str(path), line=error.lineno)) from error
         except (RecursionError, ValueError) as error:
@@ -109,7 +109,7 @@ class _Reader:
 
     def extended(self, table: Table, chain: tuple[Path, ...], *, env: bool = False) -> Table:
         """A spec or an environment, merged onto what it extends."""
-        table = _with_term_tables(table) if env else self.with_entries(table, chain)
+        table = _in_one_form(table) if env else self.with_entries(table, chain)
         if "extends" not in table:
             return table if env or "losses" in table else merge(_IMPLIED, table)
         name, origin = table["extends"], table.origin_of("extends")
@@ -124,13 +124,20 @@ class _Reader:
         if isinstance(envs := spec.get("envs"), list):
             spec["envs"] = [self.extended(env, chain, env=True) if isinstance(env, Table) else env for env in envs]
         if isinstance(defaults := spec.get("env_defaults"), Table):
-            _with_term_tables(defaults)
-        return _with_term_tables(spec)
+            _in_one_form(defaults)
+        return _in_one_form(spec)
 
 
-def _with_term_tables(owner: Table) -> Table:
-    """As with any list of parts, `losses` may be one entry alone, and an entry may be a bare name."""
-    if "losses" in owner:
+def _in_one_form(owner: Table) -> Table:
+    """Spells out the shorthands of a spec or an environment, so that merging need not know them."""
+    if "losses" in owner:  # as with any list of parts, one entry may stand alone, and may be a bare name
         terms = owner["losses"] if isinstance(owner["losses"], list) else [owner["losses"]]
         owner["losses"] = [part_table(term) if isinstance(term, Text) else term for term in terms]
+    if isinstance(advantage := owner.get("advantage"), Table) and "eps" in advantage:
+        normalize = advantage.get("normalize", Table.at(advantage.origin))
+        normalize = part_table(normalize) if isinstance(normalize, Text) else normalize
+        if isinstance(normalize, Table) and "eps" not in normalize:
+            normalize.update(advantage.without(*(advantage.keys() - {"eps"})))  # the key knows where it was written
+            advantage["normalize"] = normalize
+            del advantage["eps"]
     return owner

@@ -31,7 +31,8 @@ def load(source: SpecSource, overrides: Sequence[str] = ()) -> Spec:
     report = Report()
     arguments = report.arguments(document.without("envs"), Spec, also=("extends",))
     name = "run" if not isinstance(source, str | Path) else Path(source).stem
-    spec = Spec(**{"run_dir": Path.cwd() / "runs" / name} | arguments, document=document)
+    arguments.setdefault("run_dir", Path.cwd() / "runs" / name)
+    spec = Spec(**arguments, document=document)
 
     resolver = Resolver(report, document, spec.training_mode, spec.batch.filters)
     envs = [(env, resolver.resolve(env, table)) for env, table in _environments(report, document)]
@@ -60,7 +61,7 @@ def _environments(report: Report, document: Table) -> list[tuple[EnvSpec, Table]
     taken = {"type"}
     for entry in entries or [located({"id": ANY_ENV}, document.origin)]:
         with report.at(entry.origin):
-            keys = {"type", *keys_of(part_class(merge(defaults, entry), EnvSpec))} - {"id"}
+            keys = _shareable_keys(part_class(merge(defaults, entry), EnvSpec))
             taken |= keys
             table = merge(defaults.without(*(defaults.keys() - keys)), entry)
             name = entry_name("envs", table)
@@ -69,14 +70,21 @@ def _environments(report: Report, document: Table) -> list[tuple[EnvSpec, Table]
                 continue
             env = report.structure(table, EnvSpec, entry.origin)
             if env is None and name:  # its objective can still be checked
-                env = EnvSpec(**Report().arguments(table, EnvSpec) | {"id": name})
+                arguments = Report().arguments(table, EnvSpec)
+                arguments["id"] = name
+                env = EnvSpec(**arguments)
             if env:
                 envs[env.id] = env, table
     if not entries:
-        taken |= {key for cls in EnvSpec.registry.values() for key in keys_of(cls)} - {"id"}
+        taken = taken.union(*map(_shareable_keys, EnvSpec.registry.values()))
     for key, origin in defaults.without(*taken).origins().items():
         report.add(origin, f"no environment here has this key; {suggest(key, taken)}")
     return list(envs.values())
+
+
+def _shareable_keys(env_type: type) -> set[str]:
+    """The keys that an environment of this type takes from `env_defaults`."""
+    return {"type", *keys_of(env_type)} - {"id"}
 
 
 def dumps(spec: Spec) -> str:

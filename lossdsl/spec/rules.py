@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lossdsl.errors import Problem, suggest
+from lossdsl.filters.batch import FlatGroup
 from lossdsl.filters.spans import Flag, Role
 from lossdsl.hooks import RolloutIs
 from lossdsl.parts import describe, walk
@@ -71,13 +72,15 @@ def _environment(spec: Spec, document: Table, env: EnvSpec, resolved: ResolvedEn
     objective, table = resolved.objective, resolved.table
     if not objective.terms:
         yield table.origin_of("enabled_losses").problem("leaves no term to train; enable one, or set eval_only = true")
-    estimator = objective.advantage.estimator
-    if objective.uses_advantage and estimator.group_relative and spec.group_size(env) == 1:
+    if spec.group_size(env) == 1:
         origin = table.origin_of("group_size") if env.group_size else document["batch"].origin_of("group_size")
-        yield origin.problem(
-            f"a group of 1 gives every rollout advantage 0 under {estimator.tag}; raise group_size, "
-            'use estimator = "reward", or leave the primary out with enabled_losses'
-        )
+        if objective.uses_advantage and (estimator := objective.advantage.estimator).group_relative:
+            yield origin.problem(
+                f"a group of 1 gives every rollout advantage 0 under {estimator.tag}; raise group_size, "
+                'use estimator = "reward", or leave the primary out with enabled_losses'
+            )
+        elif any(isinstance(part, FlatGroup) for part in objective.batch_filters):
+            yield origin.problem("flat_group drops every group of 1; raise group_size, or take it out of batch.filters")
     for key, applies in {"advantage": objective.uses_advantage, "batch_filters": objective.primary}.items():
         if key in table and not applies and key not in document.get("env_defaults", ()):
             yield table.origin_of(key).problem("has no effect, since the primary is off here; remove it")

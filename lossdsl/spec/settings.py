@@ -9,8 +9,12 @@ from lossdsl.parts import Bound, Location, Part, fraction, non_empty, non_negati
 from lossdsl.spec.vllm_args import check_vllm_args
 
 _top_p = requirement(lambda value: 0 < value <= 1, "above 0 and at most 1")
-_http_url = requirement(lambda url: url.startswith(("http://", "https://")), "an http:// or https:// address")
 _WHY_UNTRUNCATED = "(the trainer's logprobs cover the whole vocabulary, so the sampler's must; [eval] may truncate)"
+
+
+def _http_url(_instance: object, _field: object, url: str) -> None:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("must be an http:// or https:// address")  # not quoted, since it may hold a password
 
 
 @attrs.frozen

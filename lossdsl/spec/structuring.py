@@ -14,6 +14,7 @@ import attrs
 import cattrs
 
 from lossdsl.errors import Error, Problem, SpecError, suggest
+from lossdsl.imports import is_installed
 from lossdsl.parts import Bound, ImportPath, Location, Part, Refusal, default_of, keys_of
 from lossdsl.rollouts import MAX_NUMBER
 from lossdsl.spec.merging import PART_KEYS, RIVALS, part_table
@@ -56,7 +57,8 @@ class Report:
                     arguments[str(key)] = _field(value, fields[key])
                 elif key not in also:
                     owner = f" for {cls.tag}" if hasattr(cls, "tag") else ""
-                    raise ValueError(f"unknown key{owner}; {suggest(key, [*fields, *also])}")
+                    advice = suggest(key, [*fields, *also]) if fields else "it takes no parameters"
+                    raise ValueError(f"unknown key{owner}; {advice}")
         for key, rival in RIVALS:
             if key in arguments and rival in arguments:
                 self.add(table.origin_of(key), f"has no effect beside `{rival}`, which sets the same thing; keep one")
@@ -135,10 +137,15 @@ def _location(value: Any, _: type) -> str:
 
 
 def _import_path(value: Any, _: object = None) -> str:
-    file, colon, name = _str(value).rpartition(":")
-    if not file.endswith(".py"):
+    """A file is made absolute. So is a module that is not installed, if it lies beside the spec."""
+    where, _colon, name = _str(value).rpartition(":" if ":" in value else ".")
+    folder = value.origin.source.folder
+    beside = where.isidentifier() and name != "py" and os.path.isfile(folder / f"{where}.py")  # noqa: PTH113
+    if beside and not is_installed(where):
+        where += ".py"
+    if not where.endswith(".py"):
         return str(value)
-    return f"{os.path.normpath(value.origin.source.folder / os.path.expanduser(file))}{colon}{name}"  # noqa: PTH111
+    return f"{os.path.normpath(folder / os.path.expanduser(where))}:{name}"  # noqa: PTH111
 
 
 _FUNCTION_KEYS = {"import_path", "filter", "filters", "batch_filters", "hooks", "shaping", "tools", *PART_KEYS}
@@ -189,8 +196,10 @@ def _dict(value: Any, kind: Any) -> dict[str, Any]:
 
 
 def _union(value: Any, kind: Any) -> Any:
-    """TOML has no null, and the other alternatives differ in whether they are lists."""
+    """TOML has no null, so `false` turns an optional bound off. Other alternatives differ in being lists or not."""
     kinds = [option for option in typing.get_args(kind) if option is not type(None)]
+    if value is False and Bound in kinds:
+        return None
     fitting = [option for option in kinds if (typing.get_origin(option) is tuple) == isinstance(value, list)]
     return _converter.structure(value, (fitting or kinds)[0])
 

@@ -50,6 +50,7 @@ def test_init_never_overwrites(cli):
     [
         SPEC,
         'extends = "grpo"\nlosses = [{ name = "rl", loss.clip_high = inf }]',
+        'advantage = { normalize = "group", eps = 1e-4, clip = false }',
         'losses = [{ type = "rl", filters = { type = "not", filter = { type = "any", filters = ["text"] } } }]',
         'env_defaults = { max_turns = 2, advantage.clip = [-1, 2] }\nenvs = [{ id = "a", type = "guess" }]',
         'envs = [{ id = "a", path = "a.jsonl", reward = ["exact_match", "rewards.py:score"] }]',

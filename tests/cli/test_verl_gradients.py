@@ -24,6 +24,7 @@ CASES = {
 KEYS = {key.rpartition(".")[2]: key for key in DEFAULTS}
 # In a group of one, verl's advantage is the reward, which is how a case's own advantages get in.
 PLAIN = {f"{ROLLOUT}.n": 1, "algorithm.filter_groups.enable": False, f"{CORRECTION}.rollout_is": None}
+FILTERED = {f"{ROLLOUT}.n": 2, "algorithm.filter_groups.enable": True}
 REFUSED = ("batch_normalize", "_cov", "verl.gae", "verl.remax", "optimal_token", "verl.reinforce_pp")
 
 
@@ -36,11 +37,11 @@ def settings_of(case):
     return settings
 
 
-def imported(settings):
+def imported(settings, *overrides):
     text = import_verl(CONFIG, [f"{key}={json.dumps(value)}" for key, value in settings.items()]).text
     tables = tomli.loads(text)
     del tables["env_defaults"]["reward"]
-    return lossdsl.compile(lossdsl.load(tables))
+    return lossdsl.compile(lossdsl.load(tables, overrides))
 
 
 def rollouts_of(inputs, *, own_advantages):
@@ -58,8 +59,8 @@ def rollouts_of(inputs, *, own_advantages):
         yield lossdsl.Rollout(str(row), str(group), "code_train", reward, parts, spans=spans)
 
 
-def gradients(case, settings=(), extra=()):
-    inputs, objective = case["inputs"], imported(settings_of(case) | dict(settings))
+def gradients(case, settings=(), extra=(), overrides=()):
+    inputs, objective = case["inputs"], imported(settings_of(case) | dict(settings), *overrides)
     batch = objective.prepare([*rollouts_of(inputs, own_advantages="adv_estimator" not in case["params"]), *extra])
     live = [torch.tensor(inputs[name], dtype=torch.float64, requires_grad=True) for name in ("logprobs", "entropy")]
     loss = objective(batch, *(values.flatten()[batch.token_ids] for values in live)).loss
@@ -93,7 +94,7 @@ def test_the_cases_include_the_configs_own_algorithm():
 def test_gives_verls_kl_gradient(name, drops_groups):
     case = CASES[name]
     settings = {f"{ACTOR}.kl_loss_type": case["params"]["kl_penalty"], f"{ACTOR}.kl_loss_coef": 1}
-    settings |= {"algorithm.filter_groups.enable": drops_groups, f"{ACTOR}.policy_loss.loss_mode": "gpg"}
+    settings |= {f"{ACTOR}.policy_loss.loss_mode": "gpg"} | (FILTERED if drops_groups else {})
     on, off = (gradients(case, settings | {f"{ACTOR}.use_kl_loss": used})["grad"] for used in (True, False))
     assert_close({"grad": on - off}, case)
 
@@ -103,7 +104,15 @@ def test_a_filtered_group_leaves_the_kl_and_entropy_terms_too(name):
     flat = list(rollouts_of(CASES[name]["inputs"], own_advantages=True))[:2]
     for rollout in flat:
         rollout.group_id, rollout.reward = "flat", 1.0
-    assert_close(gradients(CASES[name], {"algorithm.filter_groups.enable": True}, flat), CASES[name])
+    assert_close(gradients(CASES[name], FILTERED, flat, ["advantage.estimator=reward"]), CASES[name])
+
+
+def test_groups_of_one_are_never_filtered():
+    case = CASES["verl.ppo"]
+    rollouts = list(rollouts_of(case["inputs"], own_advantages=True))
+    for rollout in rollouts:
+        rollout.group_id = rollout.id
+    assert imported(PLAIN | {"algorithm.filter_groups.enable": True}).prepare(rollouts).rollouts == rollouts
 
 
 @pytest.mark.parametrize("name", [name for name in LOSS_CASES if "mask" in CASES[name]["expected"]])

@@ -11,7 +11,7 @@ import tomli
 import lossdsl
 from lossdsl.parts import describe
 from lossdsl.spec import documents, dumps
-from tests.language.helpers import RL, custom, refusal, write
+from tests.language.helpers import RL, custom, group, refusal, run, write
 
 JUNK = [
     None,
@@ -194,3 +194,58 @@ def test_a_file_counts_towards_the_size_each_time_it_is_extended(tmp_path):
     write(tmp_path, "#" * 2**19, "shared.toml")
     envs = "".join(f'[[envs]]\nid = "{i}"\nextends = "shared.toml"\n' for i in range(1000))
     assert "with all that it extends" in refusal(write(tmp_path, envs))
+
+
+@pytest.mark.parametrize(
+    ("spec", "overrides"),
+    [
+        ({"advantage": {"normalize": "group", "eps": 0.5}}, []),
+        ({"extends": "grpo", "advantage": {"eps": 0.5}}, []),
+        ({"extends": "grpo", "envs": [{"id": "e", "advantage": {"eps": 0.5}}]}, []),
+        ("grpo", ["advantage.eps=0.5"]),
+    ],
+)
+def test_eps_may_stand_beside_normalize(spec, overrides):
+    annotation = lossdsl.compile(lossdsl.load(spec, overrides)).annotate(group(0, 1, 2))
+    assert annotation.rollout_advantage.tolist() == pytest.approx([-2 / 3, 0, 2 / 3])
+
+
+def test_eps_with_nothing_to_scale_is_refused(tmp_path):
+    assert "run.toml:2: advantage.eps: unknown key for none" in refusal(write(tmp_path, "[advantage]\neps = 0.5"))
+
+
+def test_false_turns_a_bound_off():
+    bounded = {"extends": "grpo", "losses": [RL | {"loss": {"dual_clip": 3}}], "advantage": {"clip": 1}}
+    unbounded = lossdsl.load(bounded, ["losses.rl.loss.dual_clip=false", "advantage.clip=false"])
+    assert unbounded.fingerprint == lossdsl.load("grpo").fingerprint != lossdsl.load(bounded).fingerprint
+
+
+def test_flat_group_on_groups_of_one_is_refused():
+    assert "drops every group of 1" in refusal("dapo", "advantage.estimator=reward", "batch.group_size=1")
+
+
+def test_a_module_beside_the_spec_needs_no_installing(tmp_path):
+    write(tmp_path, "def triple(logprobs):\n    return -3 * logprobs", "own/beside.py")
+    spec = lossdsl.load(write(tmp_path, 'losses = [{ type = "rl", loss = "beside.triple" }]', "own/run.toml"))
+    for own in (spec, write(tmp_path, dumps(spec), "elsewhere/spec.toml")):
+        assert run(own, group(1, 0))[1] == [0, -0.375, -0.375, 0, 0.375, 0.375]
+
+
+def test_a_saved_spec_never_trains_on_a_redacted_value(tmp_path):
+    write(tmp_path, "def by_info(rollout, key): ...", "own.py")
+    weight = '{ type = "custom", import_path = "own.py:by_info", kwargs = { key = "score" } }'
+    spec = lossdsl.load(write(tmp_path, f'losses = [{{ type = "rl", weight = {weight} }}]'))
+    saved = write(tmp_path, dumps(spec), "spec.toml")
+    assert "lacks kwargs.key" in refusal(saved)
+    assert lossdsl.load(saved, ["losses.rl.weight.kwargs.key=score"]).fingerprint == spec.fingerprint
+
+
+def test_an_installed_module_is_imported_as_python_would(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(write(tmp_path, "def core(logprobs): ...", "installed_parts.py").parent)
+    spec = lossdsl.load(write(tmp_path, 'losses = [{ type = "rl", loss = "installed_parts.core" }]'))
+    assert spec.objective_of("e").primary.loss.function.__module__ == "installed_parts"
+
+
+@pytest.mark.parametrize("value", ["urls=me:hunter2@host", "urls=[http://me:hunter2@host]", "timeout=a?key=hunter2"])
+def test_a_mistake_is_reported_without_its_password(value):
+    assert "hunter2" not in refusal("grpo", f"sampler.{value}")

@@ -84,6 +84,9 @@ def read_group_filter(config: Config, *, shaped: bool) -> list[str | Table]:
     """verl keeps rollouts of zero advantage in its denominators, so this is the only batch filter."""
     if not config.flag("algorithm.filter_groups.enable"):
         return []
+    if config.whole(f"{ROLLOUT}.n") == 1:
+        config.note("algorithm.filter_groups.enable", "verl never drops a group of one")
+        return []
     metric = config.text(key := "algorithm.filter_groups.metric")
     if metric in ("reward", "seq_reward", "seq_final_reward") and shaped:
         config.refuse(key, "would change the gradient: groups are judged before the overlong penalty; use score or acc")
