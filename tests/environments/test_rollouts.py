@@ -163,7 +163,7 @@ def test_a_custom_loop_scores_flags_and_shares_its_task_with_its_group(tmp_path)
         ("raise asyncio.CancelledError", "raised CancelledError"),
         ("await asyncio.sleep(1000)", r"timed out after 0\.2 s"),
         ("episode.flag('rdue')", "did you mean 'rude'"),
-        ("episode.add('tools', 'x')", "a message is a role"),
+        ("episode.add('tools', 'x')", "no role .tools.; did you mean .tool."),
         ("await episode.generate()", "add a message before"),
         ("return 'good'", "not a finite number"),
         ("episode.info['x'] = object()", "not JSON serializable"),
