@@ -78,7 +78,8 @@ class Annotation:
         scored = np.array([rollout.scored for rollout in self.tokens.rollouts], dtype=bool)
         reads_advantage = self._where(name, lambda term: "advantage" in term.reads_before_forward)
         applies = self._where(name, lambda term: True) & (scored | ~reads_advantage)
-        return self.tokens.trainable & self.tokens.per_rollout(applies)
+        own: Mask = self.tokens.per_rollout(applies)
+        return self.tokens.trainable & own
 
     def filters_of(self, name: str) -> list[tuple[Filter, Mask]]:
         """A term's filters as `variants`, in the order that they apply.

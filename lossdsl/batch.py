@@ -99,7 +99,9 @@ class Batch:
 
     def to(self, device: torch.device | str) -> "Batch":
         fields = attrs.asdict(self, recurse=False).items()
-        moved = {name: to_device(value, torch.device(device)) for name, value in fields if isinstance(value, Tensor)}
+        moved: dict[str, Any] = {
+            name: to_device(value, torch.device(device)) for name, value in fields if isinstance(value, Tensor)
+        }
         return attrs.evolve(self, **moved)
 
     def take(self, rollout_indices: Sequence[int] | Ints | Tensor) -> "Batch":

@@ -1,15 +1,20 @@
 """The text of each token, for filters that read it and for `explain`."""
 
+import difflib
 import functools
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 
-from lossdsl.errors import ModelError
+from lossdsl.model_files import load_tokenizer
+from lossdsl.rollouts import Rollout
 from lossdsl.spec.settings import ModelSettings
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MAX_TOKENS_PER_CHARACTER = 4
+_SPANS_COMPARED, _LENGTH_COMPARED = 20, 200
 
 
 @attrs.define(slots=False)
@@ -21,16 +26,7 @@ class TokenTexts:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        if not isinstance(self.source, ModelSettings):
-            return self.source
-        import transformers
-
-        try:
-            return transformers.AutoTokenizer.from_pretrained(
-                self.source.name, trust_remote_code=self.source.trust_remote_code
-            )
-        except (OSError, ValueError) as error:
-            raise ModelError(f"model.name: cannot load the tokenizer of {self.source.name!r}: {error}") from error
+        return load_tokenizer(self.source) if isinstance(self.source, ModelSettings) else self.source
 
     def __call__(self, token_ids: list[int]) -> list[str]:
         texts = []
@@ -47,6 +43,19 @@ class TokenTexts:
         if pending:
             texts[-1] = self._decode(pending)
         return texts
+
+    def disagreement(self, rollouts: Iterable[Rollout]) -> str | None:
+        """A message if the first spans' `text` is, for the most part, nothing like what their ids decode to."""
+        spans = (span for rollout in rollouts for span in rollout.spans if span.text and span.token_ids)
+        pairs = [
+            (str(span.text)[:_LENGTH_COMPARED], "".join(self(span.token_ids[:_LENGTH_COMPARED]))[:_LENGTH_COMPARED])
+            for span in itertools.islice(spans, _SPANS_COMPARED)
+        ]
+        unlike = [pair for pair in pairs if difflib.SequenceMatcher(None, *pair, autojunk=False).ratio() < 0.5]
+        if len(unlike) * 2 <= len(pairs):
+            return None
+        text, decoded = unlike[0]
+        return f"the rollouts seem to be from another tokenizer: the ids of {text!r:.50} decode as {decoded!r:.50}"
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], int]:

@@ -76,7 +76,9 @@ class SamplerError(RunError):
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid spelling, or else the choices."""
     known = sorted(choices)
-    if nearest := difflib.get_close_matches(str(word)[:100].lower(), known, n=1):
+    typed = str(word)[:100].lower()
+    swapped = [choice for choice in known if len(choice) == len(typed) and sorted(choice) == sorted(typed)]
+    if nearest := swapped or difflib.get_close_matches(typed, known, n=1):
         return f"did you mean {nearest[0]!r}?"
     shown = known if len(known) <= 50 else [*known[:50], "..."]
     return f"choose from {', '.join(shown)}" if known else "there are none to choose from"

@@ -91,7 +91,7 @@ class Tokens:
     @functools.cached_property
     def trainable(self) -> Mask:
         """Tokens that have a prediction and are not markup, in rollouts without an error."""
-        mask = self.where_span(lambda span: span.role != "template") & self.per_rollout(self.group_of >= 0)
+        mask: Mask = self.where_span(lambda span: span.role != "template") & self.per_rollout(self.group_of >= 0)
         starts, parents, _ = self._span_heads
         mask[starts[parents < 0]] = False
         return mask
@@ -149,8 +149,8 @@ class Tokens:
         return self.reduce_rollouts(np.add, np.where(self.sampled & self.trainable, values, 0), float)
 
     def sampled_mean(self, values: Floats) -> Floats:
-        counts = self.reduce_rollouts(np.add, self.sampled & self.trainable, float)
-        return self.sampled_sum(values) / np.maximum(counts, 1)
+        counts: Floats = self.reduce_rollouts(np.add, self.sampled & self.trainable, float).clip(min=1)
+        return self.sampled_sum(values) / counts
 
     def field(self, name: str, required: Mask | None = None) -> Floats:
         """A per-token span field, NaN where it is absent. It must be a number on the `required` tokens."""

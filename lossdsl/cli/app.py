@@ -50,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             app(sys.argv[1:] if arguments is None else list(arguments), exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except cyclopts.CycloptsError as error:
-        return _fail(f"{error}\nSee `{' '.join(['lossdsl', *(error.command_chain or ()), '--help'])}`.", 2)
+        hint = "A spec's keys take no dashes: steps=3. " * isinstance(error, cyclopts.UnknownOptionError)
+        return _fail(f"{error}\n{hint}See `{' '.join(['lossdsl', *(error.command_chain or ()), '--help'])}`.", 2)
     except Error as error:
         return _fail(str(error), 1 if isinstance(error, RunError) else 2)
     except KeyboardInterrupt:

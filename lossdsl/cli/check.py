@@ -1,12 +1,15 @@
 """`lossdsl check`."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from rich.text import Text
 
 from lossdsl.cli.output import errors_as_json, print_json, print_line, print_table, styled
-from lossdsl.spec import load
+from lossdsl.errors import Problem
+from lossdsl.spec import Spec, load
+from lossdsl.spec.environments import WorkerEnv
 from lossdsl.spec.spec import ANY_ENV
 from lossdsl.summary import summarize
 from lossdsl.terminal import printable_line
@@ -25,9 +28,14 @@ def check(spec: str, /, *overrides: str, json: bool = False) -> None:
         Print the result, or the mistakes, as JSON.
     """
     with errors_as_json(json):
-        summary = summarize(load(spec, overrides))
+        loaded = load(spec, overrides)
+        summary = summarize(loaded)
+    # Not errors: the data and the code may only be on the machine that will train.
+    warnings = [str(problem) for problem in _environment_problems(loaded)]
+    for warning in warnings:
+        logging.getLogger(__name__).warning("train would refuse this here: %s", warning)
     if json:
-        print_json(summary)
+        print_json(summary | {"warnings": warnings})
         return
     alike: dict[str, list[str]] = {}
     for name, env in summary["envs"].items():
@@ -36,6 +44,15 @@ def check(spec: str, /, *overrides: str, json: bool = False) -> None:
         _print_environment(names, summary["envs"][names[0]])
     costs = summary["costs"] or ["one forward and one backward pass, and nothing more"]
     print_table([["costs", "\n".join(costs)], ["fingerprint", styled(summary["fingerprint"], "bold")]])
+
+
+def _environment_problems(spec: Spec) -> list[Problem]:
+    own = [env for env in spec.envs if isinstance(env, WorkerEnv) and not env.is_only_named]
+    if not own:
+        return []
+    from lossdsl.train.environments import environment_problems  # slow to import
+
+    return list(environment_problems(spec, own))
 
 
 def _print_environment(names: list[str], env: dict[str, Any]) -> None:

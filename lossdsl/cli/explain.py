@@ -50,7 +50,10 @@ def explain(spec: str, rollouts: Path, /, *overrides: str, json: bool = False, h
         for record in token_records(annotation):
             print(dumps(record, separators=(",", ":")))
     else:
-        shown = transcripts(annotation, open_token_texts(objective.spec.model.name))
+        texts = open_token_texts(objective.spec.model.name)
+        if texts and (disagreement := texts.disagreement(annotation.tokens.rollouts)):
+            notes.append(disagreement)
+        shown = transcripts(annotation, texts)
         if not html:
             console = Console()
             for line in TextView(annotation, console.color_system is not None and not console.no_color).lines(

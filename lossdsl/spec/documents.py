@@ -12,7 +12,7 @@ from lossdsl.errors import Problem, SpecError, suggest
 from lossdsl.redaction import text_without_secrets
 from lossdsl.spec.merging import merge, merge_env, part_table
 from lossdsl.spec.origins import Origin, Source, Table, Text, located
-from lossdsl.spec.overrides import new_entry, override_table
+from lossdsl.spec.overrides import new_entry, override_table, sets_type
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 MAX_CHARACTERS = 2**21
@@ -36,7 +36,8 @@ def read_document(source: SpecSource, overrides: Sequence[str]) -> Table:
     origin = document.origin
     problems: list[Problem] = []
     added = {new_entry(override) for override in overrides}
-    for override in overrides:
+    # Types go first, since a new type would discard the parameters that the same command line gave before it.
+    for override in sorted(overrides, key=lambda override: not sets_type(override)):
         try:
             document = merge(document, reader.with_entries(override_table(override, document, added), ()))
         except SpecError as error:
@@ -70,7 +71,9 @@ def _find(name: str, folder: Path, origin: Origin | None) -> Path:
             raise _refuse(
                 f"no such file{'; paths are relative to the file that holds them' * bool(origin)}", origin, path
             )
-        raise _refuse(f"no such file or recipe; {suggest(name, recipe_names())}", origin, name)
+        files = [file.name for file in folder.glob("*.toml")]
+        choices = [f"{name}.toml"] if f"{name}.toml" in files else recipe_names()
+        raise _refuse(f"no such file or recipe; {suggest(name, choices)}", origin, name)
     return path
 
 

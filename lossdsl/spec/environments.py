@@ -72,6 +72,11 @@ class SampledEnv(EnvSpec):
     template_kwargs: dict[str, Any] = param(factory=dict, doc="For the chat template, such as `enable_thinking`.")
 
     @property
+    def is_only_named(self) -> bool:
+        """Whether the entry only gives an objective to rollouts that come from elsewhere."""
+        return False
+
+    @property
     def has_reward(self) -> bool:
         """False when its rollouts are known to carry none."""
         return True
@@ -186,20 +191,20 @@ class DatasetEnv(RowsEnv):
     tag = "dataset"
 
     @property
-    def _is_only_named(self) -> bool:
+    def is_only_named(self) -> bool:
         return self.path is None and not self.tools
 
     @property
     def has_reward(self) -> bool:
-        return self._is_only_named or bool(self.reward)
+        return self.is_only_named or bool(self.reward)
 
     @property
     def declared_tools(self) -> frozenset[str] | None:
-        return None if self._is_only_named else frozenset(self.function_tools)
+        return None if self.is_only_named else frozenset(self.function_tools)
 
     @property
     def declared_flags(self) -> frozenset[str] | None:
-        return None if self._is_only_named else self._automatic_flags
+        return None if self.is_only_named else self._automatic_flags
 
 
 @attrs.frozen

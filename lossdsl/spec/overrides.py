@@ -8,6 +8,7 @@ import attrs
 import tomli
 
 from lossdsl.errors import Problem, SpecError, suggest
+from lossdsl.spec.merging import PART_KEYS
 from lossdsl.spec.origins import Origin, Source, Table, entry_name, located
 
 
@@ -51,6 +52,16 @@ def new_entry(override: str) -> tuple[str, ...]:
         return ()
     keys = {*steps[2:3]} or set(value if isinstance(value, dict) else ())
     return tuple(steps[:2]) if keys & ({"type", "loss"} if steps[0] == "losses" else {"type", "path"}) else ()
+
+
+def sets_type(override: str) -> bool:
+    try:
+        steps, value = _parse_override(override)
+    except SpecError:
+        return False
+    if isinstance(value, dict):
+        return "type" in value and steps[-1] in PART_KEYS
+    return steps[-1] == "type" or (steps[-1] in PART_KEYS and isinstance(value, str))
 
 
 def override_table(override: str, document: Table, added: set[tuple[str, ...]]) -> Table:

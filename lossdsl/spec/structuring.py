@@ -132,7 +132,9 @@ def _path(value: Any, _: object = None) -> Path:
 
 
 def _location(value: Any, _: type) -> str:
-    local = os.path.exists(_path(value)) or value.startswith((".", "/", "~"))  # noqa: PTH110
+    """What cannot be a hub's name is a path, as is one that a library would find in the working directory."""
+    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", _str(value)) and not value.endswith((".jsonl", ".json", ".parquet"))
+    local = not on_hub or os.path.exists(_path(value)) or os.path.exists(value)  # noqa: PTH110
     return str(_path(value)) if local else str(value)
 
 

@@ -68,3 +68,20 @@ def test_names_stay_text_and_secrets_stay_out(cli):
         assert "[red]a\\x1b[2J" in outcome.out
         assert "api_key" in outcome.out
         assert "hunter2" not in outcome.out
+
+
+def test_an_environment_that_could_not_run_is_pointed_out(cli):
+    Path("rows.jsonl").write_text('{"prompt": "Q", "answer": "A"}\n')
+    Path("score.py").write_text("def compute_score(solution_str): return 1.0\n")
+    Path("run.toml").write_text('[[envs]]\nid = "a"\npath = "rows.jsonl"\nreward = "score.py:compute_score"\n')
+    assert cli("check", "run.toml").err == ""
+    assert "did you mean 'compute_score'" in cli("check", "run.toml", "envs.a.reward=score.py:compute_scor").err
+    [warning] = json.loads(cli("check", "run.toml", "envs.a.reward=[]", "--json").out)["warnings"]
+    assert "envs.a: has no `reward`" in warning
+
+
+def test_near_misses_are_named(cli):
+    Path("mine.toml").write_text("")
+    assert "did you mean 'mine.toml'" in cli("check", "mine", status=2).err
+    assert "did you mean 'grpo'" in cli("check", "gpro", status=2).err
+    assert "steps=3" in cli("check", "grpo", "--steps", "3", status=2).err

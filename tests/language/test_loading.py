@@ -249,3 +249,19 @@ def test_an_installed_module_is_imported_as_python_would(tmp_path, monkeypatch):
 @pytest.mark.parametrize("value", ["urls=me:hunter2@host", "urls=[http://me:hunter2@host]", "timeout=a?key=hunter2"])
 def test_a_mistake_is_reported_without_its_password(value):
     assert "hunter2" not in refusal("grpo", f"sampler.{value}")
+
+
+def test_a_type_on_the_command_line_keeps_the_parameters_given_before_it():
+    spec = lossdsl.load("grpo", ["losses.rl.loss.clip_high=0.5", "losses.rl.loss=gspo"])
+    core = spec.objective_of("any").terms[0].loss
+    assert (core.tag, core.clip_high) == ("gspo", 0.5)
+
+
+def test_a_path_is_never_looked_for_in_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "specs").mkdir()
+    (tmp_path / "policy").mkdir()
+    (tmp_path / "specs/run.toml").write_text('model.name = "policy"\nenvs = [{ id = "a", path = "rows.jsonl" }]')
+    spec = lossdsl.load("specs/run.toml")
+    assert (spec.model.name, spec.envs[0].path) == (str(tmp_path / "specs/policy"), str(tmp_path / "specs/rows.jsonl"))
+    assert lossdsl.load("specs/run.toml", ["model.name=Qwen/Qwen3-0.6B"]).model.name == "Qwen/Qwen3-0.6B"

@@ -162,7 +162,7 @@ def test_unloadable_models_are_named(tmp_path):
 
     with pytest.raises(ModelError, match=r"model\.name is not set"):
         load(None)
-    with pytest.raises(ModelError, match="not a folder"):
+    with pytest.raises(ModelError, match="no such folder"):
         load(tmp_path / "missing")
     model = tiny_model()
     model.save_pretrained(

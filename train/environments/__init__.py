@@ -2,7 +2,7 @@
 
 from lossdsl.train.environments.environment import Environment
 from lossdsl.train.environments.episode import Episode
-from lossdsl.train.environments.opening import check_environment, open_environment
+from lossdsl.train.environments.opening import check_environment, environment_problems, open_environment
 from lossdsl.train.environments.tools import InvalidToolCall
 
-__all__ = ["Environment", "Episode", "InvalidToolCall", "check_environment", "open_environment"]
+__all__ = ["Environment", "Episode", "InvalidToolCall", "check_environment", "environment_problems", "open_environment"]

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
-from lossdsl.errors import CustomPartError, DataError
+from lossdsl.errors import CustomPartError, DataError, Problem
 from lossdsl.imports import load_function, source_digest, split_import_path
 from lossdsl.rewards import CustomReward, Reward
+from lossdsl.spec import Spec
 from lossdsl.spec.environments import (
     ArithmeticEnv,
     CalculatorEnv,
@@ -34,6 +35,18 @@ from lossdsl.train.rendering import Renderer
 _REPLY_TOKENS = 1024
 _DEFAULT_SIZE = 10_000
 _ROWS_CHECKED = 1000
+
+
+def environment_problems(spec: Spec, envs: Iterable[SampledEnv]) -> Iterator[Problem]:
+    """What would keep these environments of a spec from running, at the place where each was written."""
+    for env in envs:
+        try:
+            check_environment(env)
+        except DataError as error:
+            yield spec.problem(str(error).removeprefix(f"envs.{env.id}: "), "envs", env.id)
+        else:
+            if not env.has_reward and (env.eval_only or spec.objectives[env.id].uses_advantage):
+                yield spec.problem("has no `reward`; give it one, or leave the primary out", "envs", env.id)
 
 
 def check_environment(spec: SampledEnv) -> None:

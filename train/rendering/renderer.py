@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lossdsl.errors import ModelError
+from lossdsl.model_files import load_tokenizer
 from lossdsl.spec.settings import ModelSettings
 from lossdsl.train.rendering.chat import ChatFormat, ToolSchema
 from lossdsl.train.rendering.codec import Codec
@@ -31,13 +31,8 @@ class Renderer:
 def load_renderer(model: ModelSettings) -> Renderer:
     import transformers
 
-    if model.name is None:
-        raise ModelError("model.name: sampling needs a model; name one, or a folder")
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, trust_remote_code=model.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"model.name: cannot load a tokenizer from {model.name}: {error}") from error
+    tokenizer = load_tokenizer(model)
     eos: int | list[int] | None = None
     with contextlib.suppress(OSError):  # the file is optional
-        eos = transformers.GenerationConfig.from_pretrained(model.name).eos_token_id
+        eos = transformers.GenerationConfig.from_pretrained(str(model.name)).eos_token_id
     return Renderer(tokenizer, [eos] if isinstance(eos, int) else eos or [])
