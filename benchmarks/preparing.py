@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import attrs
 
 import lossdsl
-from benchmarks.measuring import interleave, watch_memory
-from benchmarks.results import Row
+from benchmarks.measuring import seconds_of, watch_memory
+from benchmarks.results import Row, Timing
 from benchmarks.workloads import AGENT, CPU, Setting, primary, save_model
 from lossdsl import Rollout
 from lossdsl.spec.settings import ModelSettings, TrainerSettings
@@ -39,9 +39,20 @@ def run(setting: Setting) -> Iterator[Row]:
             large += [attrs.evolve(r, group_id=f"{r.group_id}-{copy}", spans=[prompt, *r.spans[1:]]) for r in group]
 
     work = functools.partial(prepare_and_pack, policy, objective, max_tokens=16_384)
-    peak = watch_memory("cpu")
-    times = interleave({"small": lambda: [work(small) for _ in range(10)], "large": lambda: work(large)}, 3)
-    times["large"].peak_bytes = peak()
+    cold_small, warm_small, cold_large = Timing(), Timing(), Timing()
+    for _ in range(3):
+        # Watching memory hands the free heap back. Arrays of the large batch are too big to be kept there anyway.
+        for timing, rollouts in ((cold_large, large), (cold_small, small)):
+            peak = watch_memory("cpu")
+            timing.seconds.append(seconds_of(functools.partial(work, rollouts)))
+            timing.peak_bytes = peak()
+        warm_small.seconds.append(seconds_of(functools.partial(work, small)))
+
     millions = sum(rollout.num_tokens for rollout in small) / 1e6
-    name, baseline = f"Prepare and pack, {10 * millions:.0f}M tokens", f"ten times {millions:.1f}M tokens"
-    yield Row.cost(name, baseline, times["large"], times["small"], 1.25)
+    for heap, timing, target in (("new", cold_small, 1.25), ("reused", warm_small, None)):
+        name, baseline = (
+            f"Prepare and pack, per token at {10 * millions:.0f}M",
+            f"{millions:.1f}M tokens, {heap} memory",
+        )
+        ratios = [ratio / 10 for ratio in cold_large.over(timing)]
+        yield Row(name, baseline, ratios, target, True, str(cold_large), str(timing))

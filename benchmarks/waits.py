@@ -33,10 +33,11 @@ def run(setting: Setting) -> Iterator[Row]:
     for number, sizes in enumerate((CPU.model, _LARGE_MODEL)):
         model = ModelSettings(name=str(save_model(setting.folder / f"model-{number}", sizes)))
         sampler = InProcessSampler.load(model, torch.device("cpu"), max_length=4096)
-        yield from _weights(setting.folder, model, sampler)
-        if sizes is CPU.model:
-            yield from _sampling(setting, model, sampler)
-        asyncio.run(sampler.close())
+        with asyncio.Runner() as loop:
+            yield from _weights(setting.folder, model, sampler, loop)
+            if sizes is CPU.model:
+                yield from _sampling(setting, model, sampler, loop)
+            loop.run(sampler.close())
 
 
 def _cost(name: str, ours: Callable[[], object], baseline: str, theirs: Callable[[], object]) -> Row:
@@ -59,7 +60,7 @@ def _commands(setting: Setting) -> Iterator[Row]:
 
 
 def _rollout_files(setting: Setting) -> Iterator[Row]:
-    for groups, divisor in ((1, 16), (13, 1)):
+    for groups, divisor in ((1, 16), (7, 1)):
         yield from _rollout_file(setting, [r for g in AGENT.draw(setting.seed, groups, divisor, 150_000) for r in g])
 
 
@@ -85,7 +86,7 @@ def _rollout_file(setting: Setting, rollouts: list[lossdsl.Rollout]) -> Iterator
         yield _cost(f"`{' '.join(['explain', *options])}`, {size}", explain, *reading)
 
 
-def _weights(folder: Path, model: ModelSettings, sampler: InProcessSampler) -> Iterator[Row]:
+def _weights(folder: Path, model: ModelSettings, sampler: InProcessSampler, loop: asyncio.Runner) -> Iterator[Row]:
     policy = load_policy(model, TrainerSettings())
     tensors = {name: tensor.detach() for name, tensor in policy.model.named_parameters()}
     size = f"{sum(tensor.numel() for tensor in tensors.values()) / 1e6:.0f}M parameters"
@@ -98,7 +99,7 @@ def _weights(folder: Path, model: ModelSettings, sampler: InProcessSampler) -> I
 
     yield _cost(
         f"Weight update in process, {size}",
-        lambda: asyncio.run(sampler.update_weights(policy.gather_weights(), 1)),
+        lambda: loop.run(sampler.update_weights(policy.gather_weights(), 1)),
         "one copy of the weights",
         lambda: [tensor.clone() for tensor in tensors.values()],
     )
@@ -117,7 +118,9 @@ def _weights(folder: Path, model: ModelSettings, sampler: InProcessSampler) -> I
     )
 
 
-def _sampling(setting: Setting, settings: ModelSettings, sampler: InProcessSampler) -> Iterator[Row]:
+def _sampling(
+    setting: Setting, settings: ModelSettings, sampler: InProcessSampler, loop: asyncio.Runner
+) -> Iterator[Row]:
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.name)
 
     async def ours(prompts: torch.Tensor) -> None:
@@ -131,7 +134,7 @@ def _sampling(setting: Setting, settings: ModelSettings, sampler: InProcessSampl
     torch.manual_seed(setting.seed)
     for length in (40, 512):
         prompts = torch.randint(model.config.vocab_size, (4, length)).repeat_interleave(8, 0)
-        sides = {"ours": lambda ids=prompts: asyncio.run(ours(ids)), "theirs": functools.partial(theirs, prompts)}
+        sides = {"ours": lambda ids=prompts: loop.run(ours(ids)), "theirs": functools.partial(theirs, prompts)}
         times = interleave(sides, 3)
         name = f"In-process sampler, 8 samples of 4 prompts of {length} tokens"
         yield Row.speed_up(name, "transformers' `generate`", times["ours"], times["theirs"])

@@ -7,8 +7,18 @@ from torch import Tensor
 
 from lossdsl.batch import Batch, Selection, to_device
 from lossdsl.inputs import Inputs
+from lossdsl.tokens import Ints
+
 
 # Reported as `entropy`: a sampled token's surprise estimates that without bias, and costs no pass over the vocabulary.
+def _indices(slots: Ints, on_device: Tensor, start: int) -> tuple[Tensor | slice, Tensor | slice]:
+    """Into all scored tokens, and into the run at `start`. Slices where possible, since those launch no kernels."""
+    first, stop = int(slots[0]), int(slots[-1]) + 1
+    if stop - first == len(slots):
+        return slice(first, stop), slice(first - start, stop - start)
+    return on_device, on_device - start
+
+
 _SURPRISE = "/surprise"
 
 
@@ -60,12 +70,12 @@ class Evaluation:
             own = slice(*np.searchsorted(selection.slots, (start, stop)).tolist())
             if own.start == own.stop:
                 continue
-            slots = all_slots[own]
+            slots, in_run = _indices(selection.slots[own], all_slots[own], start)
             columns = {name: values[slots] for name, values in self._inputs.items()}
-            columns |= {"logprobs": logprobs[slots - start], "weight": weight[own]}
+            columns |= {"logprobs": logprobs[in_run], "weight": weight[own]}
             columns.setdefault("old_logprobs", columns["logprobs"].detach())  # absent only where it is current
             if entropy is not None:
-                columns["entropy"] = entropy[slots - start]
+                columns["entropy"] = entropy[in_run]
             rollouts = self._rollout_of[selection.slots[own]]
             inputs = Inputs(columns, self._rollout[slots] - rollouts[0], np.bincount(rollouts - rollouts[0]).tolist())
 
@@ -78,7 +88,7 @@ class Evaluation:
         return total
 
     @torch.no_grad()
-    def _tally(self, selection: Selection, slots: Tensor, inputs: Inputs, metrics: dict[str, Tensor]) -> None:
+    def _tally(self, selection: Selection, slots: Tensor | slice, inputs: Inputs, metrics: dict[str, Tensor]) -> None:
         logprobs, sampler = inputs.logprobs, inputs["rollout_logprobs"]
         sampled = sampler.isfinite()
         common = {"tokens": torch.ones_like(logprobs), "mismatch": (logprobs - sampler).abs().where(sampled, 0)}
