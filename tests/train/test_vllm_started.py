@@ -37,7 +37,9 @@ def test_the_server_follows_every_update_in_private_and_nothing_grows(tmp_path, 
         "workers": 1,
     }
     tables = {"checkpoint": {"every": 5, "keep": 1}, "rollouts": {"keep": 2}, "trainer": {"devices": 2}}
-    sampler = {"backend": "vllm", "temperature": 0.8}
+    tables["batch"] = {"filters": []}  # no refills, so that the work of a step stays the same as the model learns
+    # A cache's pages count as memory only once they are used, so it is small enough to fill early.
+    sampler = {"backend": "vllm", "temperature": 0.8, "vllm_args": ["--kv-cache-memory-bytes", str(8 << 20)]}
     spec = sampled_spec(tmp_path, chat_model, env, steps=steps, losses=ECHO, sampler=sampler, **tables)
     metrics, samples, addresses, sockets = tmp_path / "run/metrics.jsonl", [], set(), set()
 
