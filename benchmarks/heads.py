@@ -96,7 +96,7 @@ def _costs(case: _Case) -> Iterator[Row]:
     specs = {"one": primary(), "five": _five_terms(), "entropy": primary() + entropy}
     sides = {"matmuls": matmuls} | {name: case.ours(spec) for name, spec in specs.items()}
     interleave(sides, 1)
-    times = interleave(sides, 7)
+    times = interleave(sides, 5)
     yield Row.cost(
         "Head and loss, PPO, all rows", "three bare matmuls", times["one"], times["matmuls"], scale.head_cost
     )

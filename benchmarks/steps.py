@@ -18,6 +18,7 @@ from lossdsl.spec.settings import ModelSettings, TrainerSettings
 from lossdsl.train.model import load_policy
 
 _ROUNDS = {"agent": 3, "long prompt": 5, "reasoning": 5}
+_CUT_GROUPS = 4  # the first is for the gradient check
 _WHOLE_GROUP = 2**20
 _OURS, _TRL, _TRL_ALONE = "lossdsl", "TRL GRPOTrainer", "TRL GRPOTrainer, one rollout at a time"
 _PACKED, _ASYNC = "packed without sharing", "TRL AsyncGRPOTrainer, on torch's attention"
@@ -60,9 +61,18 @@ def run(setting: Setting) -> Iterator[Row]:
             torch.cuda.empty_cache()
             for budget, max_tokens in {"whole group": _WHOLE_GROUP, "16k budget": 16_384 // scale.divisor}.items():
                 name, whole = f"Step, {workload.name}, {budget}", max_tokens == _WHOLE_GROUP
-                job = Job("", scale, model, groups, max_tokens, setting.folder / "jobs", head)
+                job = Job(
+                    "",
+                    scale,
+                    model,
+                    groups if whole else groups[:_CUT_GROUPS],
+                    max_tokens,
+                    setting.folder / "jobs",
+                    head,
+                )
                 # Trimming its padding can make smaller micro-batches faster for TRL, and any budget allows them.
-                times = _race({key: side for key, side in sides.items() if whole or key != _TRL_ALONE}, job)
+                left_out = () if whole else (_TRL_ALONE, _ASYNC) if scale.device == "cpu" else (_TRL_ALONE,)
+                times = _race({key: side for key, side in sides.items() if key not in left_out}, job)
                 ours = times.pop(_OURS)
                 for side, theirs in times.items():
                     target = _target(side, workload.name, scale.device) if whole else None

@@ -177,11 +177,12 @@ class _Tiles:
         if entropy_slope is None and softcap is None:
             at_targets, factors = logprobs.expm1(), factors * -logprob_slope
         else:
-            reach = temperature / softcap if softcap else torch.zeros_like(temperature)
-            entropy_slope = torch.zeros_like(logprobs) if entropy_slope is None else entropy_slope
-            columns = logprob_slope, entropy_slope, entropies, log_totals, reach
-            at_targets = _curved_gradient(logprobs.exp(), logprobs, 1, *columns)
-            self._by_strip(_curved_gradient_in_place, matrix, *columns)
+            # What multiplies a probability is linear in its log: base + tilt * logprob.
+            tilt = torch.zeros_like(logprobs) if entropy_slope is None else -entropy_slope
+            base = tilt * entropies - logprob_slope
+            cap = (log_totals, temperature / softcap) if softcap else ()
+            at_targets = _through_cap(logprob_slope + logprobs.exp() * (base + tilt * logprobs), logprobs, *cap)
+            self._by_strip(_gradient_in_place, matrix, base, tilt, *cap)
         self._buffered = None
         return matrix.scatter_(1, self._targets[tile], at_targets.to(matrix.dtype)).to(self._hidden.dtype), factors
 
@@ -225,28 +226,24 @@ def _softmax_in_place(
     chosen = logits.gather(1, targets) - peaks
     totals = logits.sub_(peaks).exp_().sum(1, keepdim=True)
     raw.copy_(logits.div_(totals))
-    entropies = -(logits * _log(logits)).sum(1, keepdim=True) if entropy else torch.zeros_like(totals)
+    entropies = -_log(logits).mul_(logits).sum(1, keepdim=True) if entropy else torch.zeros_like(totals)
     return torch.cat([chosen - totals.log(), entropies, peaks + totals.log()], 1)
 
 
-def _curved_gradient(
-    probabilities: Tensor,
-    logprobs: Tensor,
-    is_target: int,
-    logprob_slope: Tensor,
-    entropy_slope: Tensor,
-    entropies: Tensor,
-    log_totals: Tensor,
-    reach: Tensor,
+def _gradient_in_place(softmax: Tensor, base: Tensor, tilt: Tensor, *cap: Tensor) -> None:
+    """Turns a softmax into the gradient in the logits, everywhere but at the targets."""
+    probabilities = softmax.to(base.dtype)
+    logprobs = _log(probabilities)
+    softmax.copy_(_through_cap(probabilities.mul_((logprobs * tilt).add_(base)), logprobs, *cap))
+
+
+def _through_cap(
+    gradient: Tensor, logprobs: Tensor, log_totals: Tensor | None = None, reach: Tensor | None = None
 ) -> Tensor:
-    """The gradient in the logits when the entropy or a soft-cap has a say. `reach` turns a logit into its tanh."""
-    gradient = logprob_slope * is_target - probabilities * (logprob_slope + entropy_slope * (logprobs + entropies))
-    return gradient * (1 - ((logprobs + log_totals) * reach).square()).clamp(min=0)
-
-
-def _curved_gradient_in_place(softmax: Tensor, *columns: Tensor) -> None:
-    probabilities = softmax.to(columns[0].dtype)
-    softmax.copy_(_curved_gradient(probabilities, _log(probabilities), 0, *columns))
+    """Multiplies by the slope of a soft-cap, if there is one. `reach` turns a logit back into its tanh."""
+    if log_totals is None or reach is None:
+        return gradient
+    return gradient.mul_((logprobs + log_totals).mul_(reach).square_().neg_().add_(1).clamp_(min=0))
 
 
 def _log(probabilities: Tensor) -> Tensor:
