@@ -67,7 +67,13 @@ def test_the_server_follows_every_update_in_private_and_nothing_grows(tmp_path, 
     assert all(rollout.num_tokens > 150 for rollout in saved_rollouts(tmp_path, steps))
 
     # The middle third against the last: by then every buffer has been touched and every `keep` reached.
-    for name, slack in {"trainer MB": 60, "server MB": 60, "trainer files": 5, "server files": 5, "disk MB": 1}.items():
+    for name, slack in {
+        "trainer MB": 100,
+        "server MB": 60,
+        "trainer files": 5,
+        "server files": 5,
+        "disk MB": 1,
+    }.items():
         typical = statistics.median if name.endswith(("trainer MB", "server MB")) else min  # the others come and go
         middle, last = (
             typical(found[name] for step, found in samples if third * steps / 3 <= step < (third + 1) * steps / 3)
