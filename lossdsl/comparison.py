@@ -8,6 +8,7 @@ import attrs
 from lossdsl.redaction import without_secrets
 from lossdsl.spec import Spec
 from lossdsl.spec.dumping import unstructure
+from lossdsl.spec.origins import entry_name
 from lossdsl.spec.spec import ANY_ENV
 from lossdsl.summary import summarize
 
@@ -78,3 +79,15 @@ def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def changed_keys(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Where two parsed spec files differ, as the command line spells it. Neither is loaded or runs any code."""
+
+    def flattened(file: dict[str, Any]) -> dict[str, str]:
+        lists = {key: file.get(key, []) for key in ("losses", "envs")}
+        named = {key: {entry_name(key, e): e | {"name": ""} for e in entries} for key, entries in lists.items()}
+        return dict(_flat(file | named))
+
+    a, b = flattened(before), flattened(after)
+    return [key for key in a | b if a.get(key) != b.get(key)]

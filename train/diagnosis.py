@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -70,14 +71,14 @@ def logprob_gap_error(spec: Spec, gap: float) -> RunError:
 
 @attrs.define
 class Watchlist:
-    """Terms that have selected no token yet, and penalised flags that have not appeared."""
+    """What a working run soon shows: a gradient, a token in each term, and each penalised flag."""
 
     _unseen: dict[str, str]  # by the metric that would show it, the warning
     _steps: int = 0
 
     @classmethod
     def of(cls, spec: Spec) -> "Watchlist":
-        unseen = {}
+        unseen = {"grad_norm": "The gradient has been 0; check that rewards vary and that no core detaches its loss"}
         for objective in spec.trained.values():
             for term in objective.terms:
                 unseen[f"terms/{term.name}/tokens"] = f"The term {term.name!r} has selected no token; check its filters"
@@ -87,6 +88,8 @@ class Watchlist:
 
     def observe(self, metrics: Metrics, *, last: bool) -> None:
         self._steps += 1
+        if not math.isfinite(metrics["loss"] or 0) and not metrics["skipped_updates"]:
+            _log.warning("The loss is %s, although its gradient is finite; check the cores and hooks.", metrics["loss"])
         self._unseen = {key: warning for key, warning in self._unseen.items() if not metrics.get(key)}
         if last or self._steps == _STEPS_BEFORE_WARNING:
             for warning in self._unseen.values():

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -29,7 +30,7 @@ from lossdsl.train.randomness import random_state, restore_random_state
 from lossdsl.train.ranks import Ranks, agreed
 from lossdsl.train.scoring import Scorers, hollow
 from lossdsl.train.strategy import FullyShardedStrategy, ranks_of
-from lossdsl.train.updates import TokenScores, accumulate_gradient, learning_rate, token_scores
+from lossdsl.train.updates import Gradient, TokenScores, accumulate_gradient, learning_rate, token_scores
 
 _log = logging.getLogger("lossdsl")
 _MAX_NON_FINITE_STEPS = 3
@@ -140,6 +141,7 @@ class PolicyModule(lightning.LightningModule):
         if not annotation.trains.any():
             if step and data_of(self.trainer).is_last_of_epochs(batch):
                 return [[] for _ in range(size)]
+            _log.info("The batch is saved as %s.", self._save_batch(batch, "nothing-to-train", step + 1))
             raise diagnosis.why_nothing_trains(self.spec, annotation, batch.collected.sampled)
         seed, current = derive_seed(self.spec.seed, "updates", step), self._scorers.old_is_current
         updates = prepare_updates(annotation, self.spec.batch.updates, seed, old_is_current=current)
@@ -150,17 +152,16 @@ class PolicyModule(lightning.LightningModule):
         self, updates: list[list[Batch]], batch: StepBatch
     ) -> tuple[Metrics, dict[tuple[str, ...], TokenScores]]:
         sums: dict[str, float] = collections.defaultdict(float)
-        losses, norms, gaps, scores = [], [], [], {}
+        losses, norms, gap, scores = [], [], None, {}
         for index, micro_batches in enumerate(updates):
             self.policy.zero_grad()
             gradient = accumulate_gradient(
                 self.policy, self.objective, micro_batches, self._ranks, self.manual_backward, batch.sampled_envs
             )
-            if index == 0 and (gap := gradient.sampled_gap or 0.0) > self.spec.trainer.max_logprob_gap:
-                raise agreed(diagnosis.logprob_gap_error(self.spec, gap))
+            if index == 0:
+                gap = self._checked_gap(gradient, batch)
             norms.append(float(self.policy.clip_gradients(self.spec.optim.max_grad_norm)))
             losses.append(gradient.loss)
-            gaps.append(gradient.logprob_gap)
             for name, value in gradient.metrics.items():
                 sums[name] += value
             if self.spec.rollouts.per_token:
@@ -173,15 +174,19 @@ class PolicyModule(lightning.LightningModule):
             self._step_optimizer(ends_batch=True)  # without gradients, so that it only counts the batch
         skipped = sum(not math.isfinite(norm) for norm in norms)
         self._non_finite_steps = self._non_finite_steps + 1 if skipped else 0
-        if skipped:
-            self._ranks.on_first(lambda: self._save_for_replay(batch))
+        if skipped and (file := self._ranks.on_first(lambda: self._save_batch(batch, "non-finite", self.global_step))):
+            _log.warning("The gradient was not finite, so the update was skipped. The batch is saved as %s.", file)
         count = max(len(updates), 1)
-        summary = {
-            "loss": sum(losses) / count,
-            "grad_norm": sum(norms) / count,
-            "logprob_gap": gaps[0] if gaps else None,
-        }
+        summary = {"loss": sum(losses) / count, "grad_norm": sum(norms) / count, "logprob_gap": gap}
         return {**summary, "updates": len(updates) - skipped, "skipped_updates": skipped, **sums}, scores
+
+    def _checked_gap(self, gradient: Gradient, batch: StepBatch) -> float | None:
+        gap = gradient.sampled_gap
+        if gap is None and batch.sampled_envs:  # no term read a sampled token, yet the sampler must still be checked
+            gap = self._scorers.logprob_gap([r for r in batch.rollouts if r.env in batch.sampled_envs])
+        if gap is not None and gap > self.spec.trainer.max_logprob_gap:
+            raise agreed(diagnosis.logprob_gap_error(self.spec, gap))
+        return gap if gradient.logprob_gap is None else gradient.logprob_gap
 
     def _step_optimizer(self, *, ends_batch: bool) -> None:
         """Lightning counts the steps of its wrapper alone, which therefore takes one for each batch."""
@@ -192,11 +197,11 @@ class PolicyModule(lightning.LightningModule):
         else:
             self.trainer.strategy.optimizer_step(wrapper.optimizer, lambda: None)
 
-    def _save_for_replay(self, batch: StepBatch) -> None:
-        file = self.spec.run_dir / "rollouts" / f"non-finite-{step_name(self.global_step)}.jsonl"
+    def _save_batch(self, batch: StepBatch, cause: str, step: int) -> Path:
+        file = self.spec.run_dir / "rollouts" / f"{cause}-{step_name(step)}.jsonl"
         file.parent.mkdir(parents=True, exist_ok=True)
         lossdsl.write_rollouts(file, batch.rollouts)
-        _log.warning("The gradient was not finite, so the update was skipped. The batch is saved as %s.", file)
+        return file
 
     def _describe(self, batch: StepBatch, step: int) -> Metrics:
         flags = {flag for env in self.spec.trained.values() for flag in env.advantage.penalties}

@@ -15,6 +15,8 @@ from lossdsl.rollouts import Rollout, Span
 from lossdsl.spec.settings import ModelSettings, ScorerSettings
 from lossdsl.terms import EnvObjective
 from lossdsl.tokens import Floats, Mask, Tokens, offsets_of
+from lossdsl.train.collection.replay import fresh_copy
+from lossdsl.train.collection.statistics import mean
 from lossdsl.train.model import Policy
 from lossdsl.train.ranks import Ranks
 from lossdsl.train.samplers import score_with_server
@@ -66,6 +68,13 @@ class Scorers:
         annotation = self.ranks.on_first(lambda: self.objective.annotate(rollouts))
         self._fill(late, rollouts, lambda field: _read_by_terms(annotation, field))
         return annotation
+
+    def logprob_gap(self, rollouts: Sequence[Rollout]) -> float | None:
+        """The mean absolute difference from the sampler's logprobs, on the first rollout that has any."""
+        probe = fresh_copy([rollout for rollout in rollouts if rollout.error is None and rollout.num_sampled][:1])
+        tokens = Tokens(probe)
+        self._score(self.policy, ["old_logprobs"], probe, lambda: tokens.sampled & tokens.trainable)
+        return self.ranks.from_first(lambda: mean(abs(tokens.field("old_logprobs") - tokens.field("rollout_logprobs"))))
 
     def _fill(self, fields: frozenset[str], rollouts: Sequence[Rollout], where: Callable[[str], Mask]) -> None:
         if old := [field for field in _OLD if field in fields]:

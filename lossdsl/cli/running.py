@@ -1,23 +1,24 @@
 """The commands that load a model. Each checks its input before it imports torch."""
 
+import collections
 import json as jsonlib
+import logging
 import statistics
 import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 import lossdsl
+from lossdsl.cli.output import print_table
+from lossdsl.rollout_files import numbered_rollouts
 from lossdsl.terminal import printable
 
-_Flag = Annotated[bool, Parameter(negative="")]
+_log = logging.getLogger("lossdsl")
 
 
-def train(spec: str, /, *overrides: str, accept_changes: _Flag = False) -> None:
+def train(spec: str, /, *overrides: str, accept_changes: bool = False) -> None:
     """Train, or resume when run_dir holds a checkpoint.
 
     Parameters
@@ -41,7 +42,7 @@ def train(spec: str, /, *overrides: str, accept_changes: _Flag = False) -> None:
         raise KeyboardInterrupt from None
 
 
-def evaluate(spec: str, /, *overrides: str, out: Path | None = None, json: _Flag = False) -> None:
+def evaluate(spec: str, /, *overrides: str, out: Path | None = None, json: bool = False) -> None:
     """Evaluate model.name with the spec's eval settings: mean reward and pass@k for each environment.
 
     Parameters
@@ -66,7 +67,7 @@ def evaluate(spec: str, /, *overrides: str, out: Path | None = None, json: _Flag
     else:
         columns = ["rollouts", "errors", "reward", *(key for key in next(iter(results.values())) if "pass@" in key)]
         _print_table({env: {key: own[key] for key in [*columns, "truncated"]} for env, own in results.items()})
-    _finish(rollouts, out)
+    _finish(loaded, rollouts, out)
 
 
 def rollout(
@@ -107,10 +108,10 @@ def rollout(
             "truncated": summary["truncated"],
         }
     _print_table(rows)
-    _finish(rollouts, out)
+    _finish(loaded, rollouts, out)
 
 
-def export(checkpoint: Path, folder: Path, /, *, trust_remote_code: _Flag = False) -> None:
+def export(checkpoint: Path, folder: Path, /, *, base: str | None = None, trust_remote_code: bool = False) -> None:
     """Write a checkpoint as a Hugging Face model folder, with any adapters merged.
 
     Parameters
@@ -119,13 +120,15 @@ def export(checkpoint: Path, folder: Path, /, *, trust_remote_code: _Flag = Fals
         A checkpoint, or a run's folder for its latest.
     folder
         A new folder for the model.
+    base
+        The model that the run started from, if that has moved since.
     trust_remote_code
         Let transformers run code that ships with the model.
     """
     _without_loading_bars()
     from lossdsl.train.run import offline
 
-    step = offline.export(checkpoint, folder, trust_remote_code=trust_remote_code)
+    step = offline.export(checkpoint, folder, base=base, trust_remote_code=trust_remote_code)
     print(printable(f"Wrote the model of step {step} to {folder}."))
 
 
@@ -133,6 +136,14 @@ def _load(spec: str, overrides: tuple[str, ...], out: Path | None) -> lossdsl.Sp
     loaded = lossdsl.load(spec, overrides)
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise lossdsl.Error(f"--out {out}: name a file in a folder that exists")
+    if out and out.exists():
+        inputs = [Path(path).resolve() for env in loaded.envs if (path := getattr(env, "path", None))]
+        try:
+            replaceable = out.resolve() not in inputs and (next(numbered_rollouts(out), None) or not out.stat().st_size)
+        except lossdsl.RolloutError:
+            replaceable = False
+        if not replaceable:
+            raise lossdsl.Error(f"--out would replace {out}, which is an input or no rollout file; name another file")
     _without_loading_bars()
     return loaded
 
@@ -144,23 +155,25 @@ def _without_loading_bars() -> None:
 
 
 def _print_table(rows: dict[str, dict[str, float | None]]) -> None:
-    table = Table("environment", box=None, header_style="bold")
-    for column in next(iter(rows.values())):
-        table.add_column(column, justify="right")
-    for env, row in rows.items():
-        cells = [
-            "-" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}" for value in row.values()
-        ]
-        table.add_row(Text(printable(env)), *cells)
-    Console().print(table)
+    def cell(value: float | None) -> str:
+        return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"
+
+    header = ["environment", *next(iter(rows.values()))]
+    print_table([[env, *map(cell, row.values())] for env, row in rows.items()], header)
 
 
-def _finish(rollouts: list[lossdsl.Rollout], out: Path | None) -> None:
+def _finish(spec: lossdsl.Spec, rollouts: list[lossdsl.Rollout], out: Path | None) -> None:
     errors = dict.fromkeys(f"{rollout.env}: {rollout.error}" for rollout in rollouts if rollout.error is not None)
     for error in list(errors)[:5]:
-        Console(stderr=True, soft_wrap=True).print(Text(printable(f"error in {error[:500]}"), "red"))
+        _log.warning("error in %s", error[:500])
+    unscored = collections.Counter(r.env for r in rollouts if r.error is None and not r.scored)
+    for env, count in unscored.items():
+        if spec.objective_of(env).uses_advantage:
+            _log.warning("%d rollouts of %r have no reward: the reward or the loop returned None or NaN", count, env)
     if out:
         try:
             lossdsl.write_rollouts(out, rollouts)
         except OSError as error:
             raise lossdsl.RunError(f"cannot write {out}: {error.strerror}") from error
+    if all(rollout.error is not None for rollout in rollouts):
+        raise lossdsl.RunError("every rollout ended in an error")

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from lossdsl.decoding import TokenTexts
+from lossdsl.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,15 @@ class _Tokenizer:
 
 
 def open_token_texts(model_name: str | None) -> TokenTexts | None:
-    """Reads the model's `tokenizer.json`. None, with a warning if a model is named, when there is none to read."""
-    if model_name is None:
+    """None, with a warning if a model is named, when there is no tokenizer to read."""
+    try:
+        return None if model_name is None else read_token_texts(model_name)
+    except ModelError as error:
+        logger.warning("%s; showing each span's text or token ids", error)
         return None
+
+
+def read_token_texts(model_name: str) -> TokenTexts:
     import huggingface_hub
     import tokenizers  # type: ignore[import-untyped, unused-ignore]
 
@@ -41,5 +48,4 @@ def open_token_texts(model_name: str | None) -> TokenTexts | None:
         return TokenTexts(_Tokenizer(tokenizers.Tokenizer.from_file(file)))
     except Exception as error:  # tokenizers raises nothing narrower
         cause = str(error).split("\n")[0]
-        logger.warning("no tokenizer.json for %s (%s); showing each span's text or token ids", model_name, cause)
-        return None
+        raise ModelError(f"no tokenizer.json for {model_name} ({cause})") from error

@@ -138,6 +138,44 @@ def test_another_run_or_a_users_files_are_never_overwritten(tmp_path, model, cap
     assert first == before[0] and second["fingerprint"] != first["fingerprint"]
 
 
+def test_a_finished_run_is_not_relabelled_and_a_longer_one_keeps_its_earlier_spec(tmp_path, model, capsys):
+    spec = str(replay_spec(tmp_path, model, make_rollouts(), steps=1))
+    assert main(["train", spec]) == 0
+    before = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    for changes, key in (
+        (["optim.lr=0.1"], "optim.lr"),
+        (["losses.rl.loss=ppo", "--accept-changes"], "losses.rl.loss"),
+    ):
+        assert main(["train", spec, *changes]) == 2
+        assert f"would train nothing (changed: {key}" in capsys.readouterr().err
+    assert main(["train", spec, "trainer.max_tokens=64"]) == 0
+    assert "already finished" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in before} == before
+
+    assert main(["train", spec, "optim.lr=0.1", "steps=2"]) == 0
+    assert "Resuming with other settings: optim.lr" in capsys.readouterr().err
+    assert [line["lr"] for line in records(tmp_path)] == [1e-3, 0.1]
+    assert (tmp_path / "run/spec-until-step-000001.toml").read_bytes() == before[tmp_path / "run/spec.toml"]
+
+
+def test_a_first_batch_with_nothing_to_train_is_kept_and_does_not_tie_the_folder(tmp_path, model):
+    rollouts = make_rollouts(1, 2, rewards=[[1, 1]])
+    spec = str(replay_spec(tmp_path, model, rollouts))
+    assert main(["train", spec]) == 1
+    assert lossdsl.read_rollouts(tmp_path / "run/rollouts/nothing-to-train-step-000001.jsonl") == rollouts
+    assert not (tmp_path / "run/model").exists()
+    assert main(["train", spec, "training_mode=sft"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "warning"), [("logprobs.detach()", "gradient has been 0"), ("logprobs + float('nan')", "loss is nan")]
+)
+def test_a_core_that_trains_nothing_sensible_is_pointed_out(tmp_path, model, caplog, loss, warning):
+    (tmp_path / "parts.py").write_text(f"def core(logprobs):\n    return {loss}\n")
+    fit(replay_spec(tmp_path, model, make_rollouts(), losses=[{"type": "rl", "loss": "parts.py:core"}]))
+    assert warning in " ".join(caplog.messages)
+
+
 def test_a_run_without_a_checkpoint_starts_again_and_keeps_its_first_attempt(tmp_path, model):
     spec = replay_spec(tmp_path, model, make_rollouts(), steps=2, checkpoint={"every": 0})
     fit(spec)

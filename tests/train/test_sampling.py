@@ -92,6 +92,7 @@ def test_an_environment_without_a_primary_needs_no_refill(tmp_path, chat_model):
     env = scripted_env(tmp_path, ["solved"] * 4, enabled_losses=["echo"], group_size=1)
     fit(sampled_spec(tmp_path, chat_model, env, losses=ECHO))
     assert [(line["rounds"], line["rollouts"]) for line in records(tmp_path)] == [(1, 2), (1, 2)]
+    assert all(line["logprob_gap"] < 1e-4 for line in records(tmp_path))  # though no term reads a sampled token
 
 
 @pytest.mark.parametrize(
@@ -194,6 +195,13 @@ def test_rollout_shows_spread_and_errors_without_training(tmp_path, chat_model, 
     shown = capsys.readouterr()
     assert shown.out.splitlines()[-1].split() == ["e", "6", "2", "0.500", "0.000", "1.000", "0.000", "1.000", "1.000"]
     assert "sandbox is down" in shown.err and not (tmp_path / "run").exists()
+
+    for given in (spec, tmp_path / "rows.jsonl"):
+        before = given.read_bytes()
+        assert main(["rollout", str(spec), "--out", str(given)]) == 2
+        assert given.read_bytes() == before
+    scripted_env(tmp_path, ["raises"])
+    assert main(["rollout", str(spec), "--groups", "1"]) == 1
 
 
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if name != "quickstart"])

@@ -1,8 +1,11 @@
 """The groups of a `replay` environment."""
 
+import contextlib
 import copy
+import logging
 
-from lossdsl.errors import RolloutError
+from lossdsl.errors import ModelError, RolloutError
+from lossdsl.explain.tokenizer import read_token_texts
 from lossdsl.rollout_files import numbered_rollouts
 from lossdsl.rollouts import Rollout
 from lossdsl.spec import Spec
@@ -29,7 +32,16 @@ def read_groups(env: ReplayEnv, spec: Spec) -> list[list[Rollout]]:
             groups.setdefault(rollout.group, []).append(rollout)
     if not groups:
         raise RolloutError(f"{env.path} holds no rollouts for the environment {env.id!r}")
+    _compare_with_tokenizer(env, spec, [rollout for group in groups.values() for rollout in group])
     return list(groups.values())
+
+
+def _compare_with_tokenizer(env: ReplayEnv, spec: Spec, rollouts: list[Rollout]) -> None:
+    """A replay needs no tokenizer, and a span's `text` is only a note. Where there are both, they should agree."""
+    if spec.model.name and any(span.text for rollout in rollouts for span in rollout.spans):
+        with contextlib.suppress(ModelError):
+            if disagreement := read_token_texts(spec.model.name).disagreement(rollouts):
+                logging.getLogger("lossdsl").warning("%s: %s", env.path, disagreement)
 
 
 def fresh_copy(group: list[Rollout]) -> list[Rollout]:

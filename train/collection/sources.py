@@ -9,13 +9,13 @@ from typing import Any
 import attrs
 import torch
 
-from lossdsl.errors import DataError, Problem, SpecError
+from lossdsl.errors import Problem, SpecError
 from lossdsl.rollouts import Rollout
 from lossdsl.spec import Spec
 from lossdsl.spec.environments import ReplayEnv, SampledEnv
 from lossdsl.train.collection.prompts import Deck, Draw
 from lossdsl.train.collection.replay import fresh_copy, read_groups
-from lossdsl.train.environments import Environment, check_environment, open_environment
+from lossdsl.train.environments import Environment, environment_problems, open_environment
 from lossdsl.train.environments.episode import derive_seed
 from lossdsl.train.rendering import load_renderer
 from lossdsl.train.samplers import Sampler, changed_keys, open_sampler, sampler_problems
@@ -42,10 +42,7 @@ class Sources:
         # An entry with only an id is the objective for the replayed rollouts that name it.
         named = {group[0].env for groups in replayed.values() for group in groups}
         sampled = [
-            env
-            for env in spec.envs
-            if isinstance(env, SampledEnv)
-            and not (env.id in named and env.tag == "dataset" and env.declared_tools is None)
+            env for env in spec.envs if isinstance(env, SampledEnv) and not (env.is_only_named and env.id in named)
         ]
         sources = cls(spec, replayed, sampled)
         if problems := list(sources._problems(training)):
@@ -69,17 +66,10 @@ class Sources:
         for env in spec.envs:
             if isinstance(env, ReplayEnv) and env.eval_only:
                 yield spec.problem("a replay environment cannot be evaluated", "envs", env.id, "eval_only")
-        for env in self.sampled:
-            try:
-                check_environment(env)
-            except DataError as error:
-                yield spec.problem(str(error).removeprefix(f"envs.{env.id}: "), "envs", env.id)
-                continue
-            objective = spec.objectives[env.id]
-            if not env.has_reward and (env.eval_only or objective.uses_advantage):
-                yield spec.problem("has no `reward`; give it one, or leave the primary out", "envs", env.id)
-            if training and not env.eval_only and "teacher_logprobs" in objective.needs:  # noqa: SIM102
-                if not (spec.teacher.name or spec.teacher.url):
+        yield from environment_problems(spec, self.sampled)
+        if training and not (spec.teacher.name or spec.teacher.url):
+            for env in self.sampled:
+                if env.id in spec.trained and "teacher_logprobs" in spec.trained[env.id].needs:
                     yield spec.problem(f"{env.id!r} distils from a teacher; set teacher.name or teacher.url", "teacher")
 
     def check_sampler(self, devices: Sequence[torch.device]) -> None:

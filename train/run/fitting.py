@@ -38,9 +38,13 @@ def fit(spec: Spec | SpecSource, *, accept_changes: bool = False, callbacks: Seq
     spec = spec if isinstance(spec, Spec) else lossdsl.load(spec)
     if problems := list(_machine_problems(spec)):
         raise SpecError(*problems)
-    data, folder, strategy = RolloutData(spec), RunFolder(spec), FullyShardedStrategy()
-    data.sources.check_sampler(devices_of(spec))
+    folder = RunFolder(spec)
     folder.check(accept_changes=accept_changes)
+    if folder.finished:
+        _log.info("The run in %s has already finished. For more, raise `steps` or set another run_dir.", spec.run_dir)
+        return
+    data, strategy = RolloutData(spec), FullyShardedStrategy()
+    data.sources.check_sampler(devices_of(spec))
     with _without_advice(), contextlib.ExitStack() as stack:
         trainer = lightning.Trainer(
             strategy=strategy,
@@ -71,8 +75,9 @@ def fit(spec: Spec | SpecSource, *, accept_changes: bool = False, callbacks: Seq
         trainer.loggers = [_logger(logger, folder) for logger in spec.loggers]
         lightning.seed_everything(spec.seed % 2**32, verbose=False)
         trainer.fit(PolicyModule(spec, accept_changes=accept_changes), datamodule=data, ckpt_path=checkpoint)
-    if trainer.is_global_zero:
-        _log.info("Finished at step %d. The model is in %s.", trainer.global_step, folder / "model")
+        if trainer.is_global_zero:
+            folder.mark_finished(trainer.global_step)
+            _log.info("Finished at step %d. The model is in %s.", trainer.global_step, folder / "model")
 
 
 def devices_of(spec: Spec) -> list[torch.device]:
@@ -124,7 +129,7 @@ def _machine_problems(spec: Spec) -> Iterator[Problem]:
     for module, extra in (extras | ({"peft": "lora"} if spec.model.lora else {})).items():
         if importlib.util.find_spec(module) is None:
             keys = ("model", "lora") if extra == "lora" else ("loggers",)
-            yield spec.problem(f"needs lossdsl's `{extra}` extra; install it, or remove this", *keys)
+            yield spec.problem(f"needs the `{extra}` extra: pip install 'lossdsl[{extra}]'", *keys)
 
 
 def _logger(chosen: settings.Logger, folder: RunFolder) -> loggers.Logger:

@@ -12,14 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import tomli
 
+from lossdsl.comparison import changed_keys
 from lossdsl.errors import RunFolderError
 from lossdsl.files import replacing
 from lossdsl.spec import Spec, dumps
-from lossdsl.train.checkpoints import by_step, tidy
+from lossdsl.train.checkpoints import by_step, step_name, tidy
 
 _log = logging.getLogger("lossdsl")
 _RESULTS = ("metrics.jsonl", "eval.jsonl", "rollouts", "checkpoints", "model", "plot.png")
+# Where a run goes, for how long and what it records can change from one start to the next.
+_FREE_TABLES = ("run_dir", "steps", "epochs", "loggers", "trainer", "sampler", "eval", "checkpoint", "rollouts")
+_BINDING_KEYS = ("sampler.temperature", "sampler.max_staleness")
 _ELSEWHERE = "set run_dir to another folder"
 
 
@@ -47,7 +52,8 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> dict[int, Path]:
-        return by_step(self / "checkpoints")
+        """Those to resume from. One of step 0 holds no training, and must not tie the folder to a failed spec."""
+        return {step: path for step, path in by_step(self / "checkpoints").items() if step}
 
     @property
     def run_id(self) -> str | None:
@@ -62,19 +68,51 @@ class RunFolder:
         except (OSError, ValueError, TypeError):
             return {}
 
+    def _changed_keys(self) -> list[str]:
+        """Those that differ from the folder's `spec.toml` and bear on what a step trains."""
+        try:
+            before = tomli.loads((self / "spec.toml").read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError):
+            return []
+        keys = changed_keys(before, tomli.loads(dumps(self.spec)))
+        return [key for key in keys if key.split(".")[0] not in _FREE_TABLES or key in _BINDING_KEYS]
+
     def check(self, *, accept_changes: bool) -> None:
         """Refuses a folder that holds another run's results, or files of the user's that a run would replace."""
-        results = [name for name in _RESULTS if (self / name).exists()]
         if not (owner := self._owner()):
-            if found := results + ["spec.toml"] * (self / "spec.toml").exists():
+            if found := [name for name in (*_RESULTS, "spec.toml") if (self / name).exists()]:
                 raise RunFolderError(f"{self / found[0]} is not from a lossdsl run and would be lost; {_ELSEWHERE}")
-        elif results and not accept_changes:
-            changes = [f"{k} {owner.get(k)}, not {v}" for k, v in self._identity().items() if owner.get(k) != v]
-            if changes:
-                raise RunFolderError(
-                    f"{self.spec.run_dir} holds a run with {', and '.join(changes)}; {_ELSEWHERE}, "
-                    "or pass --accept-changes to go on with that run under this spec"
-                )
+            return
+        changes = [f"{k} {owner.get(k)}, not {v}" for k, v in self._identity().items() if owner.get(k) != v]
+        keys = f" (changed: {', '.join(changed[:8])})" if (changed := self._changed_keys()) else ""
+        if self.finished and (changes or keys):
+            raise RunFolderError(
+                f"{self.spec.run_dir} holds a finished run, so this spec would train nothing{keys}; "
+                f"{_ELSEWHERE}, or raise `steps`"
+            )
+        if changes and not accept_changes and (self.checkpoints or (self / "metrics.jsonl").exists()):
+            raise RunFolderError(
+                f"{self.spec.run_dir} holds a run with {', and '.join(changes)}{keys}; {_ELSEWHERE}, "
+                "or pass --accept-changes to go on with that run under this spec"
+            )
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has ended, with its model written, and this spec asks for no more of it."""
+        end = self._owner().get("finished")
+        if not end or end["step"] != max(self.checkpoints, default=None) or not (self / "model").exists():
+            return False
+        if self.spec.steps is not None:
+            return bool(self.spec.steps <= end["step"])
+        return bool((self.spec.epochs or 1) <= end["epochs"])
+
+    def mark_finished(self, step: int) -> None:
+        epochs = 0 if self.spec.steps else self.spec.epochs or 1
+        self._write_owner(self._owner() | {"finished": {"step": step, "epochs": epochs}})
+
+    def _write_owner(self, owner: dict[str, Any]) -> None:
+        with replacing(self / "run.json") as file:
+            json.dump(owner, file, indent=2)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -100,13 +138,17 @@ class RunFolder:
         run_id = self.run_id if step is not None and self.run_id else uuid.uuid4().hex[:16]
         if step is None:
             self._set_aside()
+        elif changed := self._changed_keys():
+            earlier = self / f"spec-until-{step_name(step)}.toml"
+            if not earlier.exists():
+                (self / "spec.toml").rename(earlier)
+            _log.warning("Resuming with other settings: %s. The earlier ones are in %s.", ", ".join(changed), earlier)
         for file in (self / "metrics.jsonl", self / "eval.jsonl"):
             if file.exists():
                 kept = [record for record in read_records(file) if record["step"] <= (step or 0)]
                 with replacing(file) as records:
                     records.writelines(map(json_line, kept))
-        with replacing(self / "run.json") as owner:
-            json.dump({"id": run_id, **self._identity()}, owner, indent=2)
+        self._write_owner({"id": run_id, **self._identity()})
         with replacing(self / "spec.toml") as resolved:
             resolved.write(dumps(self.spec))
 

@@ -5,8 +5,6 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-import attrs
-
 import lossdsl
 from lossdsl.errors import RunFolderError
 from lossdsl.rollouts import Rollout
@@ -56,7 +54,7 @@ async def _with_sampler(spec: Spec, work: Callable[[Sources], Awaitable[list[Rol
             await sources.close()
 
 
-def export(source: Path, target: Path, *, trust_remote_code: bool = False) -> int:
+def export(source: Path, target: Path, *, base: str | None = None, trust_remote_code: bool = False) -> int:
     """Writes a checkpoint, or a run's latest, as a Hugging Face model folder. Returns its step."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise RunFolderError(f"{target} already exists; name a new folder")
@@ -66,9 +64,8 @@ def export(source: Path, target: Path, *, trust_remote_code: bool = False) -> in
         source = found[max(found)]
     state = checkpoints.read_state(source)
     # Whether to run a model's own code is the caller's decision, not the file's.
-    settings = attrs.evolve(
-        lossdsl.load({"model": state["lossdsl"]["model"]}).model, trust_remote_code=trust_remote_code
-    )
+    saved = state["lossdsl"]["model"] | {"trust_remote_code": trust_remote_code}
+    settings = lossdsl.load({"model": saved | {"name": base or saved["name"]}}).model
     policy, shards = load_policy(settings, TrainerSettings()), checkpoints.Shards(source, state)
     for name, parameter in policy.model.named_parameters():
         if parameter.requires_grad:

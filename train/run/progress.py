@@ -40,8 +40,9 @@ class Progress(Callback):
             progress.MofNCompleteColumn(),
             progress.BarColumn(),
             progress.TextColumn("reward [green]{task.fields[sparkline]}[/]  ETA"),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            progress.TimeRemainingColumn(),
             console=self._console,
+            disable=not self._console.is_terminal,
             refresh_per_second=2,
             speed_estimate_period=3600,
         )
@@ -73,8 +74,8 @@ class Progress(Callback):
             *(f"  {term} {_number(metrics.get(f'terms/{term}/value'), '.4f')}" for term in spec.term_names),
             (f"  grad {metrics['grad_norm']:.3g}  gap {_number(metrics['logprob_gap'], '.1e')}  {seconds:.1f}s", "dim"),
         )
-        if not self._console.is_terminal and trainer.global_step < last:  # a log file shows no bar
-            line.append(f"  ETA {seconds * (last - trainer.global_step) / 60:.1f} min")
+        if not self._console.is_terminal:  # a log file shows no bar
+            line.append(f"  ETA {seconds * (last - trainer.global_step) / 60:.1f} min  {sparkline(self._rewards, 12)}")
         self._console.print(line)
 
     def on_evaluation(self, trainer: lightning.Trainer, metrics: Metrics) -> None:

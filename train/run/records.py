@@ -122,7 +122,7 @@ class Saving(Callback):
                 self._save(trainer)
                 if trainer.is_global_zero:
                     _log.info("Saved step %d in %s.", trainer.global_step, self._folder / "checkpoints")
-            if ran_dry:
+            if ran_dry and trainer.global_step:
                 self.on_train_end(trainer, module)
         except (Error, OSError) as error:
             if trainer.is_global_zero:

@@ -3,18 +3,15 @@
 import attrs
 from transformers import AutoConfig, PreTrainedConfig
 
-from lossdsl.errors import ModelError, SamplerError
+from lossdsl.errors import SamplerError
+from lossdsl.model_files import opening
 from lossdsl.spec.settings import ModelSettings
 from lossdsl.train.samplers.base import Request
 
 
 def read_config(model: ModelSettings) -> PreTrainedConfig:
-    try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(
-            str(model.name), trust_remote_code=model.trust_remote_code
-        )
-    except (OSError, ValueError) as error:
-        raise ModelError(f"model.name: cannot load {model.name}: {error}") from error
+    with opening(model) as name:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=model.trust_remote_code)
     return config
 
 
