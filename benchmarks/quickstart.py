@@ -64,7 +64,7 @@ def _spec(seed: int, folder: Path) -> lossdsl.Spec:
     (folder / "run.toml").write_text(f"""
         run_dir = "run"
         seed = {seed}
-        steps = {int(os.environ.get("BENCH_QUICKSTART_STEPS") or 20)}
+        steps = {int(os.environ.get("BENCH_QUICKSTART_STEPS") or 16)}
         envs = [{{ id = "arithmetic", type = "arithmetic", shuffle = false }}]
         model.name = "{quickstart.model.name}"
         batch = {{ groups = {_GROUPS}, group_size = {_GROUP_SIZE}, filters = [] }}

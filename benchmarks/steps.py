@@ -18,7 +18,7 @@ from lossdsl.spec.settings import ModelSettings, TrainerSettings
 from lossdsl.train.model import load_policy
 
 _ROUNDS = {"agent": 3, "long prompt": 5, "reasoning": 5}
-_CUT_GROUPS = 4  # the first is for the gradient check
+_CUT_GROUPS = 3  # steps under the 16k budget, of which the first is for the gradient check
 _WHOLE_GROUP = 2**20
 _OURS, _TRL, _TRL_ALONE = "lossdsl", "TRL GRPOTrainer", "TRL GRPOTrainer, one rollout at a time"
 _PACKED, _ASYNC = "packed without sharing", "TRL AsyncGRPOTrainer, on torch's attention"
