@@ -114,10 +114,11 @@ class Objective:
             fp32_logits = self.spec.model.fp32_logits
         evaluation = Evaluation(batch, hidden.device, maths_dtype(hidden.dtype))
         loss = Head(head_weight, bias, logit_scale, softcap, fp32_logits).loss(
-            hidden.index_select(0, predictors if rows is None else rows.to(hidden.device)[predictors]),
+            hidden,
             batch.token_ids[batch.scored],
             batch.temperature[batch.scored],
             evaluation,
+            rows=predictors if rows is None else rows.to(hidden.device)[predictors],
             entropy=self._reads_entropy(batch),
             whole=evaluation.whole_rollouts(),
         )
