@@ -24,8 +24,11 @@ async def test_samples_follow_each_update_after_memory_is_released(settings, tmp
         pytest.skip("too few GPUs")
     if settings["backend"] == "vllm" and not serve_command():
         pytest.skip("vLLM is not installed")
-    save_tiny_chat_model(tmp_path)
     vocabulary = 49152
+    if settings["backend"] == "vllm":
+        save_tiny_chat_model(tmp_path)
+    else:  # which needs no tokenizer, and so no network
+        tiny_model(vocab_size=vocabulary).save_pretrained(tmp_path)
     requests = [request(tokens(150), 16, seed, temperature=0.7) for seed in range(4)]
     async with opened(tmp_path, tmp_path, device="cuda:0", **settings) as sampler:
         for version in (1, 2):
