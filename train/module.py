@@ -84,7 +84,9 @@ class PolicyModule(lightning.LightningModule):
     def _load(self, settings: ModelSettings, *, frozen: bool) -> Policy:
         policy = self._ranks.everywhere(lambda: load_policy(settings, self.spec.trainer, frozen=frozen))
         mesh = self.device_mesh["data_parallel"] if self.device_mesh else None
-        if mesh and mesh.size() == 1 and not self.spec.trainer.cpu_offload:
+        # One GPU needs FSDP only to offload, or to hand bf16 weights to stacked experts, which ignore autocast.
+        experts = any(parameter.dim() == 3 for parameter in policy.parameters())
+        if mesh and mesh.size() == 1 and not (self.spec.trainer.cpu_offload or experts):
             mesh = None
         policy.place(self.trainer.strategy.root_device, mesh)
         if policy.path.name == "plain" and self._ranks.rank == 0:

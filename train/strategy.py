@@ -54,7 +54,9 @@ class FullyShardedStrategy(ModelParallelStrategy):
         self.set_world_ranks()
         self._data_parallel_size = self.world_size
         if self.num_nodes == 1:
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            module: Any = self.lightning_module
+            to_servers = module.spec.sampler.urls and module.spec.sampler.weight_transfer == "nccl"
+            for name in ["GLOO_SOCKET_IFNAME", *["NCCL_SOCKET_IFNAME"] * (not to_servers)]:
                 os.environ.setdefault(name, socket.if_indextoname(1))  # loopback
         if self.starts_own_ranks and not dist.is_initialized():
             self._connect_on_loopback()

@@ -107,6 +107,9 @@ class SamplerSettings:
         check=attrs.validators.deep_iterable(_http_url),
     )
     max_staleness: int = param(0, doc="Versions that sampling may lag training; 0 is synchronous.", check=non_negative)
+    max_groups: int | None = param(
+        None, doc="Groups in flight at once, so that their contexts stay in the cache. Default: all.", check=positive
+    )
     temperature: float = param(1.0, doc="For sampling, and so for every term.", check=positive)
     top_p: float = param(1.0, doc="Only 1.", check=requirement(lambda p: p == 1, f"1 {_WHY_UNTRUNCATED}"))
     top_k: int = param(0, doc="Only 0, for off.", check=requirement(lambda k: k in (0, -1), f"0 {_WHY_UNTRUNCATED}"))

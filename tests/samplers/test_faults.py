@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from lossdsl.errors import SamplerError
+from lossdsl.train.samplers.vllm.client import Client
 from lossdsl.train.samplers.vllm.process import ServerProcess
 from tests.models import tiny_model
 from tests.samplers.helpers import on_a_loop, opened
@@ -103,3 +104,20 @@ async def test_keys_and_passwords_stay_out_of_errors(folder, monkeypatch):
         monkeypatch.setenv("VLLM_API_KEY", "secret")
         assert "Bearer ***" in await refusal(folder, urls=(url,))
         assert "password" not in await refusal(folder, urls=(url.replace("//", "//user:password@"),))
+
+
+@on_a_loop
+async def test_a_dropped_connection_is_retried_and_a_dead_server_is_not():
+    drops = [True, True, False, True, True, True]
+
+    async def flaky(request):
+        if drops.pop(0):
+            request.transport.abort()
+        return web.json_response({"choices": [{"token_ids": [7]}]})
+
+    async with serving(web.post("/v1/completions", flaky)) as url:
+        client = Client(url, 30)
+        assert await client.complete({}) == {"token_ids": [7]}
+        with pytest.raises(SamplerError, match="died or cannot be reached"):
+            await client.complete({})
+        await client.close()

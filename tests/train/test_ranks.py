@@ -44,6 +44,7 @@ def test_two_ranks_equal_one_and_each_resumes_the_others_checkpoint(tmp_path, mo
     def forget_after(step):
         for later in range(step + 1, 5):
             shutil.rmtree(tmp_path / f"run/checkpoints/step-{later:06d}")
+        shutil.rmtree(tmp_path / "run/model")
 
     def on_two_ranks():
         subprocess.run([*LOSSDSL, "train", spec, "trainer.devices=2"], check=True, timeout=300)

@@ -180,7 +180,9 @@ def test_a_run_without_a_checkpoint_starts_again_and_keeps_its_first_attempt(tmp
     spec = replay_spec(tmp_path, model, make_rollouts(), steps=2, checkpoint={"every": 0})
     fit(spec)
     fit(spec)
-    assert len(records(tmp_path)) == len(records(tmp_path, "attempts/1/metrics.jsonl")) == 2
+    assert not (tmp_path / "run/attempts").exists()  # it had finished
+    fit(lossdsl.load(spec, ["steps=3"]))
+    assert (len(records(tmp_path)), len(records(tmp_path, "attempts/1/metrics.jsonl"))) == (3, 2)
 
 
 class Trap:

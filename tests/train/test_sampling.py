@@ -55,6 +55,21 @@ def test_asynchronous_batches_lag_by_at_most_max_staleness(tmp_path, chat_model)
     assert len({rollout.id for batch in watch.batches for rollout in batch.rollouts}) == 20  # none was discarded
 
 
+def test_max_groups_bounds_the_groups_in_flight(tmp_path, chat_model, monkeypatch):
+    waiting, most, generate = [], [], InProcessSampler.generate
+
+    async def counting(self, request):
+        waiting.append(request.affinity)
+        most.append(len(set(waiting)))
+        completion = await generate(self, request)
+        waiting.remove(request.affinity)
+        return completion
+
+    monkeypatch.setattr(InProcessSampler, "generate", counting)
+    fit(sampled_spec(tmp_path, chat_model, steps=1, batch={"groups": 5}, sampler={"max_groups": 2}))
+    assert (max(most), records(tmp_path)[0]["rollouts"]) == (2, 10)
+
+
 def test_a_sampler_that_keeps_old_weights_stops_the_run(tmp_path, chat_model, monkeypatch):
     async def ignore(self, weights, version):
         pass

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from lossdsl.train.samplers import Sampler, changed_keys, open_sampler, sampler_
 from lossdsl.train.tasks import together
 
 _log = logging.getLogger("lossdsl")
-_SAMPLER_KEYS = ("backend", "urls", "vllm_args", "gpus", "weight_transfer")  # those that mean nothing without one
+_SAMPLER_KEYS = ("backend", "urls", "vllm_args", "gpus", "weight_transfer", "max_groups")  # moot without a sampler
 
 
 @attrs.define
@@ -32,6 +33,7 @@ class Sources:
     sampled: list[SampledEnv]
     environments: dict[str, Environment] = attrs.Factory(dict)
     sampler: Sampler | None = None
+    _slots: asyncio.Semaphore = attrs.field(init=False)
 
     @classmethod
     def checked(cls, spec: Spec, *, training: bool = True) -> "Sources":
@@ -86,6 +88,7 @@ class Sources:
                 _log.warning("Every environment is a replay, so no sampler is opened. Unused: %s.", ", ".join(unused))
             return
         self.check_sampler(devices)
+        self._slots = asyncio.Semaphore(spec.sampler.max_groups or sys.maxsize)
         renderer = await asyncio.to_thread(load_renderer, spec.model)
         for env in self.sampled:
             self.environments[env.id] = await asyncio.to_thread(open_environment, env, renderer, spec.seed)
@@ -123,14 +126,15 @@ class Sources:
 
     async def sample(self, env: str, prompt: int, group_id: str, size: int, **sampling: Any) -> list[Rollout]:
         assert self.sampler is not None
-        return await together(
-            self.environments[env].rollout(
-                prompt,
-                self.sampler,
-                rollout_id=f"{group_id}_g{index}",
-                group_id=group_id,
-                seed=derive_seed(self.spec.seed, group_id, index),
-                **sampling,
+        async with self._slots:  # first come, first served, so an earlier step goes before a later one
+            return await together(
+                self.environments[env].rollout(
+                    prompt,
+                    self.sampler,
+                    rollout_id=f"{group_id}_g{index}",
+                    group_id=group_id,
+                    seed=derive_seed(self.spec.seed, group_id, index),
+                    **sampling,
+                )
+                for index in range(size)
             )
-            for index in range(size)
-        )

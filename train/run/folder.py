@@ -100,7 +100,7 @@ class RunFolder:
     def finished(self) -> bool:
         """Whether the run has ended, with its model written, and this spec asks for no more of it."""
         end = self._owner().get("finished")
-        if not end or end["step"] != max(self.checkpoints, default=None) or not (self / "model").exists():
+        if not end or end["step"] != max(self.checkpoints, default=end["step"]) or not (self / "model").exists():
             return False
         if self.spec.steps is not None:
             return bool(self.spec.steps <= end["step"])

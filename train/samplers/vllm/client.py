@@ -15,6 +15,7 @@ import aiohttp
 from lossdsl.errors import SamplerError
 from lossdsl.train.samplers.vllm.process import ServerProcess
 
+_RETRIES = 2  # of a completion, which is seeded and so safe to repeat, when its connection drops
 _MAX_REQUESTS = 2000  # just under the backlog of vLLM's socket, past which a Unix socket refuses connections
 _MIN_START_SECONDS = 300  # imports and compilation are long silences
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
@@ -62,7 +63,7 @@ class Client:
 
     async def complete(self, body: dict[str, Any]) -> dict[str, Any]:
         """Has no deadline of its own: it may queue for as long as the server gets on with other work."""
-        choice: dict[str, Any] = (await self._call("POST", "/v1/completions", body, None))["choices"][0]
+        choice: dict[str, Any] = (await self._call("POST", "/v1/completions", body, None, _RETRIES))["choices"][0]
         return choice
 
     async def served_models(self) -> list[dict[str, Any]]:
@@ -102,7 +103,7 @@ class Client:
             if self.process:
                 await self.process.stop()
 
-    async def _call(self, method: str, route: str, body: object, seconds: float | None) -> Any:
+    async def _call(self, method: str, route: str, body: object, seconds: float | None, retries: int = 0) -> Any:
         self.check()
         if not self._calls:
             self._last_progress = time.monotonic()
@@ -117,6 +118,8 @@ class Client:
             self.check()
             if deadline.expired():
                 self._abandon(f"stalled: no answer to {route} in {seconds:g} seconds (sampler.timeout).")
+            if retries and isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError):
+                return await self._call(method, route, body, seconds, retries - 1)
             self._abandon(
                 f"died or cannot be reached: {type(error).__name__}: {getattr(error, 'strerror', '') or route}"
             )

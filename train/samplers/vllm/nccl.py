@@ -77,9 +77,11 @@ class NcclTransfer:
         self._group = trainer_init(meeting)
 
     def _broadcast(self, tensors: Mapping[str, Tensor]) -> None:
-        stream = torch.cuda.current_stream()
-        for tensor in tensors.values():
-            self._group.broadcast(tensor.to(self._group.device).contiguous(), src=0, stream=stream)
+        # Not the trainer's stream, which a broadcast to a dead server would block for good, checkpoint and all.
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            for tensor in tensors.values():
+                self._group.broadcast(tensor.to(self._group.device).contiguous(), src=0, stream=stream)
         stream.synchronize()
 
     async def _on_gpu(self, work: Callable[[], None]) -> None:
