@@ -10,7 +10,7 @@ from lossdsl.spec.settings import ModelSettings
 
 
 @contextlib.contextmanager
-def opening(model: ModelSettings, what: str = "the model") -> Iterator[str]:
+def opening(model: ModelSettings, what: str = "the model", key: str = "model.name") -> Iterator[str]:
     """Yields the name to load `what` by."""
     if model.name is None:
         raise ModelError("model.name is not set: give a Hugging Face model name or a folder")
@@ -19,7 +19,8 @@ def opening(model: ModelSettings, what: str = "the model") -> Iterator[str]:
     try:
         yield str(model.name)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        raise ModelError(f"cannot load {what} {model.name!r}: {_wrong_folder(Path(model.name)) or error}") from error
+        cause = _wrong_folder(Path(model.name)) or error
+        raise ModelError(f"{key}: cannot load {what} {model.name!r}: {cause}") from error
 
 
 def _wrong_folder(folder: Path) -> str | None:
