@@ -18,7 +18,7 @@ RowLoss = Callable[[int, Tensor, Tensor | None], Tensor]
 _TILE_ROWS = {"cpu": 512, "cuda": 4096}
 _MAX_TILE_LOGITS = {"cpu": 2**27, "cuda": 2**30}
 # A CPU walks a tile in strips of this many logits, so that the softmax's passes stay in its cache.
-_STRIP_LOGITS = 2**20
+_STRIP_LOGITS = 2**22
 _HUGE_PAGE_BYTES = 2**22
 
 
@@ -98,7 +98,7 @@ def _blocks(rows: int, tile_rows: int, whole: Sequence[tuple[int, int]]) -> Iter
 
 
 class _Tiles:
-    """One buffer, which holds each tile's logits, then their softmax, then their gradient."""
+    """One buffer, which holds each tile's logits, then their exponentials, then their gradient."""
 
     def __init__(
         self,
@@ -134,21 +134,22 @@ class _Tiles:
         ]
 
     def score(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
-        scores = self._hidden.new_empty((stop - start, 3), dtype=self.dtype)
+        scores = self._hidden.new_empty((stop - start, 4), dtype=self.dtype)
         for tile in _slices(start, stop, self.size):
             self._fill(tile)
             scores[tile.start - start : tile.stop - start] = self._scores
         return scores[:, 0].clone(), scores[:, 1].clone() if self._entropy else None
 
     def _fill(self, tile: slice) -> None:
-        """Leaves a tile's softmax in the buffer."""
+        """Leaves a tile's softmax in the buffer, short of the division by each row's total."""
         head, logits = self._head, self._buffer[: tile.stop - tile.start]
         self._states = self._hidden.index_select(0, self._rows[tile])
         _matmul_into(logits, self._states, self._weight.T, add=False)
         gain = (head.softcap or head.logit_scale) / self._temperature[tile].to(self.dtype)
         squash = head.logit_scale / head.softcap if head.softcap else None
-        options = {"bias": head.bias, "squash": squash, "entropy": self._entropy}
-        self._scores = torch.cat(self._by_strip(_softmax_in_place, logits, self._targets[tile], gain, **options))
+        scaled = logits.is_cuda or bool((gain != 1).any())  # looking costs a CPU nothing, and may save it a pass
+        options = {"bias": head.bias, "squash": squash, "scaled": scaled, "entropy": self._entropy}
+        self._scores = torch.cat(self._by_strip(_exponentiate_in_place, logits, self._targets[tile], gain, **options))
         self._buffered = tile
 
     def backward(self, start: int, stop: int, slopes: Sequence[Tensor], gradients: list[Tensor | None]) -> None:
@@ -170,19 +171,20 @@ class _Tiles:
     def _logit_gradient(
         self, tile: slice, logprob_slope: Tensor, entropy_slope: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """As a matrix and a factor for each of its rows. Usually the matrix is the softmax, but for the targets."""
+        """As a matrix and a factor for each of its rows. Usually the matrix is the buffer, but for the targets."""
         matrix, temperature = self._buffer[: tile.stop - tile.start], self._temperature[tile].to(self.dtype)
-        logprobs, entropies, log_totals = self._scores.split(1, dim=1)
-        factors, softcap = self._head.logit_scale / temperature, self._head.softcap
+        logprobs, entropies, totals, peaks = self._scores.split(1, dim=1)
+        factors, softcap = self._head.logit_scale / (temperature * totals), self._head.softcap
         if entropy_slope is None and softcap is None:
-            at_targets, factors = logprobs.expm1(), factors * -logprob_slope
+            at_targets, factors = logprobs.expm1() * totals, factors * -logprob_slope
         else:
             # What multiplies a probability is linear in its log: base + tilt * logprob.
             tilt = torch.zeros_like(logprobs) if entropy_slope is None else -entropy_slope
             base = tilt * entropies - logprob_slope
-            cap = (log_totals, temperature / softcap) if softcap else ()
-            at_targets = _through_cap(logprob_slope + logprobs.exp() * (base + tilt * logprobs), logprobs, *cap)
-            self._by_strip(_gradient_in_place, matrix, base, tilt, *cap)
+            cap = (peaks, temperature / softcap) if softcap else ()
+            at_targets = (logprob_slope + logprobs.exp() * (base + tilt * logprobs)) * totals
+            at_targets = _through_cap(at_targets, logprobs + totals.log(), *cap)
+            self._by_strip(_gradient_in_place, matrix, base - tilt * totals.log(), tilt, *cap)
         self._buffered = None
         return matrix.scatter_(1, self._targets[tile], at_targets.to(matrix.dtype)).to(self._hidden.dtype), factors
 
@@ -213,37 +215,41 @@ def _matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(add))
 
 
-def _softmax_in_place(
-    raw: Tensor, targets: Tensor, gain: Tensor, bias: Tensor | None, squash: float | None, entropy: bool
+def _exponentiate_in_place(
+    raw: Tensor, targets: Tensor, gain: Tensor, bias: Tensor | None, squash: float | None, scaled: bool, entropy: bool
 ) -> Tensor:
-    """Returns three columns: the target's logprob, the entropy (0 unless asked for), and the log-sum-exp."""
+    """Leaves exp(logit - peak). Returns the target's logprob, the entropy (0 unless asked), total and peak."""
     logits = raw.to(gain.dtype)  # `raw` itself, unless that is narrower
     if bias is not None:
         logits += bias
     if squash is not None:
         logits.mul_(squash).tanh_()
-    peaks = logits.mul_(gain).amax(1, keepdim=True)
+    if scaled:
+        logits *= gain
+    peaks = logits.amax(1, keepdim=True)
     chosen = logits.gather(1, targets) - peaks
     totals = logits.sub_(peaks).exp_().sum(1, keepdim=True)
-    raw.copy_(logits.div_(totals))
-    entropies = -_log(logits).mul_(logits).sum(1, keepdim=True) if entropy else torch.zeros_like(totals)
-    return torch.cat([chosen - totals.log(), entropies, peaks + totals.log()], 1)
+    raw.copy_(logits)
+    entropies = torch.zeros_like(totals)
+    if entropy:
+        entropies = totals.log() - _log(logits).mul_(logits).sum(1, keepdim=True) / totals
+    return torch.cat([chosen - totals.log(), entropies, totals, peaks], 1)
 
 
-def _gradient_in_place(softmax: Tensor, base: Tensor, tilt: Tensor, *cap: Tensor) -> None:
-    """Turns a softmax into the gradient in the logits, everywhere but at the targets."""
-    probabilities = softmax.to(base.dtype)
-    logprobs = _log(probabilities)
-    softmax.copy_(_through_cap(probabilities.mul_((logprobs * tilt).add_(base)), logprobs, *cap))
+def _gradient_in_place(exponentials: Tensor, base: Tensor, tilt: Tensor, *cap: Tensor) -> None:
+    """Turns exp(logit - peak) into the row's total times the gradient in the logits, everywhere but at the targets."""
+    values = exponentials.to(base.dtype)
+    below_peak = _log(values)
+    exponentials.copy_(_through_cap(values.mul_((below_peak * tilt).add_(base)), below_peak, *cap))
 
 
 def _through_cap(
-    gradient: Tensor, logprobs: Tensor, log_totals: Tensor | None = None, reach: Tensor | None = None
+    gradient: Tensor, below_peak: Tensor, peaks: Tensor | None = None, reach: Tensor | None = None
 ) -> Tensor:
     """Multiplies by the slope of a soft-cap, if there is one. `reach` turns a logit back into its tanh."""
-    if log_totals is None or reach is None:
+    if peaks is None or reach is None:
         return gradient
-    return gradient.mul_((logprobs + log_totals).mul_(reach).square_().neg_().add_(1).clamp_(min=0))
+    return gradient.mul_((below_peak + peaks).mul_(reach).square_().neg_().add_(1).clamp_(min=0))
 
 
 def _log(probabilities: Tensor) -> Tensor:

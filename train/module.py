@@ -131,7 +131,7 @@ class PolicyModule(lightning.LightningModule):
         sampled = self._ranks.from_first(lambda: self._describe(batch, step))
         timing = {"seconds/waiting": batch.waited, "seconds/training": time.perf_counter() - started}
         metrics = {"step": step + 1, "reward": sampled["reward"], **trained, "lr": rate, **sampled, **timing}
-        self.log_dict({name: float(value) for name, value in metrics.items() if value is not None}, batch_size=1)
+        self._report(metrics)
         if self._ranks.rank == 0:
             self._watchlist.observe(metrics, last=self.trainer.should_stop)
         return StepResult(metrics, annotation, scores)
@@ -227,13 +227,20 @@ class PolicyModule(lightning.LightningModule):
         if (results := data_of(self.trainer).evaluate_if_due()) is None:
             return
         metrics = {f"eval/{env}/{name}": value for env, own in results.items() for name, value in own.items()}
-        known = {name: value for name, value in metrics.items() if value is not None}
-        self.trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in known.items()})
-        for logger in self.loggers:
-            logger.log_metrics(known, self.global_step)
+        self._report(metrics)
         for callback in getattr(self.trainer, "callbacks", ()):
             if hasattr(callback, "on_evaluation"):
                 callback.on_evaluation(self.trainer, {"step": self.global_step, **metrics})
+
+    def _report(self, metrics: Metrics) -> None:
+        """What `self.log` would do, without the reductions that cost it a third of a millisecond for each metric."""
+        known = {name: float(value) for name, value in metrics.items() if value is not None}
+        tensors = dict(zip(known, torch.tensor(list(known.values())), strict=True))
+        self.trainer.callback_metrics.update(tensors)
+        self.trainer.logged_metrics.update(tensors)
+        for logger in self.loggers:
+            logger.log_metrics(known, self.global_step)
+            logger.save()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.half_trained:

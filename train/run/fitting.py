@@ -58,7 +58,6 @@ def fit(spec: Spec | SpecSource, *, accept_changes: bool = False, callbacks: Seq
             # Its requeue handler would save a checkpoint in the middle of a step.
             plugins=[SLURMEnvironment(auto_requeue=False)] if _started_by_srun() else [],
             logger=False,
-            log_every_n_steps=1,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
