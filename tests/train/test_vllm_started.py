@@ -15,6 +15,8 @@ from tests.vllm_server import LAUNCH_ENV
 pytestmark = pytest.mark.vllm
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+# Left to itself, glibc keeps large freed blocks, and their swings would hide a leak.
+SOAK_ENV = LAUNCH_ENV | {"MALLOC_MMAP_THRESHOLD_": "131072"}
 LOGS = ("metrics.jsonl", "vllm.log")
 
 
@@ -43,7 +45,7 @@ def test_the_server_follows_every_update_in_private_and_nothing_grows(tmp_path, 
     spec = sampled_spec(tmp_path, chat_model, env, steps=steps, losses=ECHO, sampler=sampler, **tables)
     metrics, samples, addresses, sockets = tmp_path / "run/metrics.jsonl", [], set(), set()
 
-    with tempfile.TemporaryDirectory(dir="/tmp") as private, training(spec, TMPDIR=private, **LAUNCH_ENV) as run:
+    with tempfile.TemporaryDirectory(dir="/tmp") as private, training(spec, TMPDIR=private, **SOAK_ENV) as run:
 
         def watch():
             step = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
