@@ -20,8 +20,8 @@ def to_device(values: NDArray[Any] | Tensor, device: torch.device, dtype: torch.
     """A copy on `device` that the host does not wait for."""
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type != "cpu")
 
 
 @attrs.frozen(eq=False)

@@ -9,17 +9,16 @@ from lossdsl.batch import Batch, Selection, to_device
 from lossdsl.inputs import Inputs
 from lossdsl.tokens import Ints
 
-
 # Reported as `entropy`: a sampled token's surprise estimates that without bias, and costs no pass over the vocabulary.
+_SURPRISE = "/surprise"
+
+
 def _indices(slots: Ints, on_device: Tensor, start: int) -> tuple[Tensor | slice, Tensor | slice]:
     """Into all scored tokens, and into the run at `start`. Slices where possible, since those launch no kernels."""
     first, stop = int(slots[0]), int(slots[-1]) + 1
     if stop - first == len(slots):
         return slice(first, stop), slice(first - start, stop - start)
     return on_device, on_device - start
-
-
-_SURPRISE = "/surprise"
 
 
 @attrs.frozen(eq=False)

@@ -20,6 +20,7 @@ _MAX_TILE_LOGITS = {"cpu": 2**27, "cuda": 2**30}
 # A CPU walks a tile in strips of this many logits, so that the softmax's passes stay in its cache.
 _STRIP_LOGITS = 2**22
 _HUGE_PAGE_BYTES = 2**22
+_CACHE_LINE_BYTES = 64
 
 
 def maths_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -115,11 +116,11 @@ class _Tiles:
         self._head, self._hidden, self._weight = head, hidden, head.weight.to(hidden.dtype)
         self._rows = torch.arange(len(hidden), device=hidden.device) if rows is None else rows
         self._targets, self._temperature, self._entropy = targets[:, None], temperature[:, None], entropy
-        kind, vocabulary = "cuda" if hidden.is_cuda else "cpu", len(head.weight)
-        self.size = max(_TILE_ROWS[kind], min(longest, _MAX_TILE_LOGITS[kind] // vocabulary))
-        self._strip_rows = self.size if hidden.is_cuda else max(1, _STRIP_LOGITS // vocabulary)
-        shape = min(self.size, len(targets)), vocabulary
-        self._buffer = _empty(shape, self.dtype if head.fp32_logits else hidden.dtype, hidden.device)
+        vocabulary = len(head.weight)
+        self.size = _tile_rows(len(targets), vocabulary, longest, hidden.device)
+        self._strip_rows = max(1, _STRIP_LOGITS // vocabulary)
+        dtype = self.dtype if head.fp32_logits else hidden.dtype
+        self._buffer = _empty_logits(min(self.size, len(targets)), vocabulary, dtype, hidden.device)
         self._buffered: slice | None = None
 
     def empty_gradients(self, wanted: list[bool]) -> list[Tensor | None]:
@@ -147,7 +148,7 @@ class _Tiles:
         _matmul_into(logits, self._states, self._weight.T, add=False)
         gain = (head.softcap or head.logit_scale) / self._temperature[tile].to(self.dtype)
         squash = head.logit_scale / head.softcap if head.softcap else None
-        scaled = logits.is_cuda or bool((gain != 1).any())  # looking costs a CPU nothing, and may save it a pass
+        scaled = not logits.is_cpu or bool((gain != 1).any())  # looking costs a CPU nothing, and may save it a pass
         options = {"bias": head.bias, "squash": squash, "scaled": scaled, "entropy": self._entropy}
         self._scores = torch.cat(self._by_strip(_exponentiate_in_place, logits, self._targets[tile], gain, **options))
         self._buffered = tile
@@ -189,7 +190,7 @@ class _Tiles:
         return matrix.scatter_(1, self._targets[tile], at_targets.to(matrix.dtype)).to(self._hidden.dtype), factors
 
     def _by_strip(self, step: Callable[..., Any], *tensors: Tensor, **options: Any) -> list[Any]:
-        if self._hidden.is_cuda:
+        if not self._hidden.is_cpu:
             return [_run_compiled(step, *tensors, **options)]
         return [step(*strip, **options) for strip in zip(*(x.split(self._strip_rows) for x in tensors), strict=True)]
 
@@ -198,18 +199,39 @@ def _slices(start: int, stop: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
+def _tile_rows(rows: int, vocabulary: int, longest: int, device: torch.device) -> int:
+    kind = "cpu" if device.type == "cpu" else "cuda"
+    if longest:
+        return max(_TILE_ROWS[kind], min(longest, _MAX_TILE_LOGITS[kind] // vocabulary))
+    # Tiles of one size, because a last tile of a few rows would still cost its passes over the weight.
+    return math.ceil(rows / math.ceil(rows / _TILE_ROWS[kind])) if rows and kind == "cpu" else _TILE_ROWS[kind]
+
+
+def _empty_logits(rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, rows start an odd number of cache lines apart.
+
+    Most vocabularies are a multiple of a large power of two. A column of logits would then fall into a few cache sets,
+    which slows the matmuls by up to a tenth.
+    """
+    line = _CACHE_LINE_BYTES // dtype.itemsize
+    stride = (math.ceil(vocabulary / line) | 1) * line if device.type == "cpu" else vocabulary
+    return _empty((rows, stride), dtype, device)[:, :vocabulary]
+
+
 def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """numpy asks the system for huge pages, which are several times quicker to touch for the first time."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
-    memory = np.empty(size + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(*shape)
+    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    # Not a view of another tensor, or autograd would copy a gradient in order to add to it.
+    return torch.frombuffer(memory[start : start + size].data, dtype=dtype).view(*shape).detach()
 
 
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     """`out (+)= left @ right`, never rounded to the operands' precision when `out` is wider."""
-    if out.dtype != left.dtype and out.is_cuda and out.dtype == torch.float32:
+    if out.dtype != left.dtype and not out.is_cpu and out.dtype == torch.float32:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
     else:
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(add))
@@ -286,7 +308,7 @@ class _Precomputed(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not upstream.is_cuda and upstream == 1:  # looking costs a CPU nothing, and saves it a pass over the weight
+        if upstream.is_cpu and upstream == 1:  # looking costs a CPU nothing, and saves it a pass over the weight
             return None, None, *context.saved_tensors
         needed_again = torch._C._autograd._get_current_graph_task_keep_graph()
 

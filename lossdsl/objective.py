@@ -105,7 +105,7 @@ class Objective:
             raise _misfit("hidden", hidden, f"({len(batch)}, {width})")
         if bias is not None and bias.shape != (vocabulary,):
             raise ShapeError(f"bias must have shape ({vocabulary},), not {tuple(bias.shape)}")
-        if not batch.token_ids.is_cuda and len(batch) and (highest := int(batch.token_ids.max())) >= vocabulary:
+        if batch.token_ids.is_cpu and len(batch) and (highest := int(batch.token_ids.max())) >= vocabulary:
             raise ShapeError(f"the rollouts hold token id {highest}, but head_weight has only {vocabulary} rows")
 
         batch = batch.to(hidden.device)

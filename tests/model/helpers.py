@@ -2,8 +2,10 @@
 
 import copy
 import random
+import shutil
 
 import numpy as np
+import pytest
 import torch
 
 import lossdsl
@@ -14,6 +16,9 @@ from lossdsl.train.model import Policy
 from lossdsl.train.model.attention import ForestMask, forest_attention
 from lossdsl.train.model.body import Feed
 from lossdsl.train.model.forest import build_forest
+
+# The compiler that a GPU uses. On a CPU it writes C++.
+NEEDS_INDUCTOR = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")]
 
 SPEC = """
 [[losses]]

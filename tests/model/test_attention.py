@@ -1,15 +1,16 @@
+import copy
 import itertools
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lossdsl.train.model import probe, sharding, tiled, varlen
+from lossdsl.train.model import Policy, probe, sharding, tiled, varlen
 from tests.model.helpers import (
+    NEEDS_INDUCTOR,
     assert_same_gradients,
     attention_errors,
     gradients_alone,
-    make_policy,
     make_rollouts,
     policy_gradients,
     random_feed,
@@ -85,14 +86,15 @@ def test_device_check_reports_a_kernel_that_is_wrong(flash_on_cpu, monkeypatch):
     assert "differs" in probe.check_device_attention(*arguments)
 
 
-def test_blocks_compile_once_for_all_shapes(objective, flash_on_cpu):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=NEEDS_INDUCTOR)])
+def test_blocks_compile_once_for_all_shapes(backend, objective, flash_on_cpu):
     torch._dynamo.reset()
     counters.clear()
     model = tiny_model()
-    policy = make_policy(model)
+    policy = Policy(copy.deepcopy(model))
     names = list(policy.state_dict())
     policy._flash = True
-    sharding.wrap_blocks(sharding.find_blocks(policy.model), recompute=True, compile_backend="aot_eager")
+    sharding.wrap_blocks(sharding.find_blocks(policy.model), recompute=True, compile_backend=backend)
     for groups in (2, 0, 1, 3):
         batch = objective.prepare(make_rollouts(groups, seed=groups))
         found = policy_gradients(policy, [batch], objective)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lossdsl import head
-from tests.model.helpers import HEAD_VARIANTS, head_errors
+from tests.model.helpers import HEAD_VARIANTS, NEEDS_INDUCTOR, head_errors
 
 
 @pytest.fixture(autouse=True)
@@ -34,16 +34,26 @@ def test_a_kept_graph_gives_the_same_gradient_again():
     torch.testing.assert_close(list(torch.autograd.grad(loss, (hidden, weight))), first)
 
 
-def test_each_step_compiles_once_for_tiles_of_any_size(monkeypatch):
+@pytest.fixture
+def compiled_as_on_a_gpu(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(head, "_empty_logits", lambda *shape: torch.empty(shape[:2], dtype=shape[2]))
+    monkeypatch.setattr(head._Tiles, "_by_strip", lambda _, *args, **options: [head._run_compiled(*args, **options)])
+
+
+@pytest.mark.parametrize("variant", [pytest.param(variant, marks=NEEDS_INDUCTOR) for variant in HEAD_VARIANTS])
+def test_compiled_head_matches_full_logits(variant, compiled_as_on_a_gpu):
+    assert head_errors("cpu", torch.bfloat16, 33, vocabulary=5003, **HEAD_VARIANTS[variant]).max() < 0.03
+
+
+def test_each_step_compiles_once_for_tiles_of_any_size(monkeypatch, compiled_as_on_a_gpu):
     graphs = []
 
     def backend(graph, _):
         graphs.append(graph)
         return graph
 
-    torch._dynamo.reset()
     monkeypatch.setattr(head, "_compiled", lambda step: torch.compile(step, backend=backend, fullgraph=True))
-    monkeypatch.setattr(head._Tiles, "_by_strip", lambda _, *args, **options: [head._run_compiled(*args, **options)])
     for count in (3, 1, 2, 8, 9, 35):
         assert head_errors("cpu", torch.float32, count, **HEAD_VARIANTS["everything"]).max() < 1e-5
     assert len(graphs) == 2

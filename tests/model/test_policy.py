@@ -144,6 +144,7 @@ def test_bf16_checkpoint_trains_in_fp32(tmp_path):
 
 def test_frozen_policy_scores_the_same(batch):
     policy = Policy(tiny_model(), frozen=True)
+    policy.place("cpu")
     assert not any(parameter.requires_grad for parameter in policy.parameters())
     assert torch.equal(policy.score(batch)[0], make_policy(tiny_model()).score(batch)[0])
 

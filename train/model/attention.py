@@ -4,7 +4,7 @@ The forest travels as the attention mask. That way it reaches every model that b
 layer gets the window that its ordinary mask would have, and a recomputed block finds it among its arguments.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -22,7 +22,7 @@ from lossdsl.train.model.forest import Forest
 
 FOREST_ATTENTION = "lossdsl_forest"
 _POSITION_ARGUMENTS = ("position_ids", "cache_position")  # passed along by models, after they have applied them
-_packed: ContextVar[tuple[Forest, Ints, torch.device, bool]] = ContextVar("packed")
+_packed: ContextVar[Callable[..., "ForestMask"]] = ContextVar("packed")
 
 
 @attrs.frozen(eq=False)
@@ -32,10 +32,17 @@ class ForestMask:
     plan: list[Tensor]
     window: int  # 0 for none
     flash: bool
+    read: Tensor | None = None  # the rows whose last state is wanted, if the last block is to skip the others
 
     @classmethod
     def build(
-        cls, forest: Forest, positions: Ints, device: torch.device, flash: bool, window: int | None = None
+        cls,
+        forest: Forest,
+        positions: Ints,
+        device: torch.device,
+        flash: bool,
+        window: int | None = None,
+        read: Ints | None = None,
     ) -> "ForestMask":
         if flash:
             calls, keys, bounds = varlen.plan_calls(forest)
@@ -43,13 +50,13 @@ class ForestMask:
         else:
             tiles, subtree_stops = tiled.plan_tiles(forest, positions, window)
             plan = [torch.from_numpy(tiles), to_device(subtree_stops, device), to_device(positions, device)]
-        return cls(plan, window or 0, flash)
+        return cls(plan, window or 0, flash, None if read is None else to_device(read, device))
 
 
 @contextmanager
-def packed(forest: Forest, positions: Ints, device: torch.device, flash: bool) -> Iterator[None]:
-    """Makes the model's masks describe `forest`, whose rows are at `positions`."""
-    token = _packed.set((forest, positions, device, flash))
+def packed(build_mask: Callable[..., ForestMask]) -> Iterator[None]:
+    """Makes the model's masks with `build_mask(window=...)`."""
+    token = _packed.set(build_mask)
     try:
         yield
     finally:
@@ -57,9 +64,9 @@ def packed(forest: Forest, positions: Ints, device: torch.device, flash: bool) -
 
 
 def _forest_mask(local_size: int | None = None, **_: Any) -> ForestMask:
-    if (current := _packed.get(None)) is None:
+    if (build_mask := _packed.get(None)) is None:
         raise ModelError("this model belongs to a Policy: call the policy, or load another copy of the model")
-    return ForestMask.build(*current, window=local_size)
+    return build_mask(window=local_size)
 
 
 def forest_attention(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import attrs
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 
 from lossdsl.batch import to_device
 from lossdsl.tokens import Ints
-from lossdsl.train.model.attention import packed
+from lossdsl.train.model.attention import ForestMask, packed
 from lossdsl.train.model.forest import build_forest, root_to_leaf_paths
 
 
@@ -43,13 +44,15 @@ class Body:
     device: torch.device
     with_head: bool = False
     with_balancing_loss: bool = False
+    trimmed: bool = False  # whether the last block skips the rows that are not needed
 
     def on_forest(self, feed: Feed, flash: bool = False) -> States:
         if not len(feed.needed):
             return attrs.evolve(self.on_forest(FILLER, flash), rows=np.zeros_like(feed.ids))
         forest = build_forest(feed.ids, feed.parents, feed.needed)
         positions = feed.positions[forest.sources]
-        with packed(forest, positions, self.device, flash):
+        read = np.flatnonzero(np.bincount(forest.rows[feed.needed])) if self.trimmed else None
+        with packed(partial(ForestMask.build, forest, positions, self.device, flash, read=read)):
             values, balancing_loss = self._run(
                 feed.ids[forest.sources],
                 position_ids=to_device(positions, self.device)[None],

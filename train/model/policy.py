@@ -21,7 +21,7 @@ from lossdsl.head import Head
 from lossdsl.objective import Objective
 from lossdsl.spec.settings import ModelSettings, TrainerSettings
 from lossdsl.tokens import Ints
-from lossdsl.train.model import lora, planning, probe, sharding, weights
+from lossdsl.train.model import lora, norms, planning, probe, sharding, trimming, tying, weights
 from lossdsl.train.model.body import Body, Feed, States
 from lossdsl.train.model.probe import ComputePath
 from lossdsl.train.samplers.base import Weights
@@ -53,7 +53,7 @@ class Policy(nn.Module):
         self.settings, self.trainer, self.frozen = settings, trainer, frozen
         self.device, self.compute_dtype = torch.device("cpu"), torch.float32
         self._group: ProcessGroup | None = None
-        self._flash = False
+        self._flash = self._trimmed = False
         _make_trainable(model)
         self._vocabulary = probe.vocabulary_size(model)
         self._max_positions = probe.find_position_limit(model)
@@ -84,15 +84,25 @@ class Policy(nn.Module):
         if mesh is not None and mesh.size() == 1 and not on_gpu:
             mesh = None
         self._group = None if mesh is None else mesh.get_group()
+        blocks = sharding.find_blocks(self.model)
+        # Trimming would break a compiled block's graph, and leave rows out of the balancing loss.
+        if blocks and self.path.name == "fast" and not (on_gpu and self.trainer.compile) and not self.settings.aux_loss:
+            self._trim(blocks[-1])
         if on_gpu:
             self._prepare_for_gpu()
-        blocks = sharding.find_blocks(self.model)
+        else:
+            norms.fuse_norms(self.model)
         compiled = on_gpu and self.trainer.compile and self.path.name == "fast"
         sharding.wrap_blocks(blocks, self.trainer.activation_checkpointing, "inductor" if compiled else None)
         if mesh is None:
             self.root.to(self.device)
         else:
             sharding.shard(self.root, blocks, mesh, self.compute_dtype, offload=on_gpu and self.trainer.cpu_offload)
+
+    def _trim(self, last_block: nn.Module) -> None:
+        self._trimmed = probe.can_trim(self.model, last_block)
+        if self._trimmed:
+            last_block.forward = partial(trimming.on_read_rows, last_block.forward, last_block.get_submodule("mlp"), 0.0)
 
     def _prepare_for_gpu(self) -> None:
         self.compute_dtype = torch.bfloat16
@@ -138,19 +148,22 @@ class Policy(nn.Module):
         return logprobs, entropies
 
     def _loss(self, batch: Batch, objective: Objective) -> tuple[Tensor, Output]:
-        states, predictors = self._states(batch, with_balancing_loss=bool(self.settings.aux_loss))
+        with_balancing_loss = bool(self.settings.aux_loss)
         if head := self._head():
+            with tying.one_gradient(self.model.get_input_embeddings(), head.weight) as head_weight:
+                states, predictors = self._states(batch, with_balancing_loss)
             transform = head.logit_scale, head.softcap
             output = objective.fused(
                 attrs.evolve(batch, parents=torch.arange(len(batch))),  # the rows already are those that predict
                 states.values,
-                head.weight,
+                head_weight,
                 head.bias,
                 *transform,
                 rows=to_device(predictors, self.device),
                 fp32_logits=head.fp32_logits or None,
             )
         else:
+            states, predictors = self._states(batch, with_balancing_loss)
             logprobs, entropy = self._from_states(batch, states, predictors, "entropy" in objective.needs)
             per_token = partial(logprobs.new_zeros(len(batch)).index_put, (to_device(batch.scored, self.device),))
             output = objective(batch, per_token(logprobs), None if entropy is None else per_token(entropy))
@@ -178,7 +191,7 @@ class Policy(nn.Module):
     def _states(self, batch: Batch, with_balancing_loss: bool = False) -> tuple[States, Ints]:
         """And for each scored token of the batch, the row that predicts it."""
         feed = self._feed(batch)
-        body = Body(self.model, self.device, self._transform is None, with_balancing_loss)
+        body = Body(self.model, self.device, self._transform is None, with_balancing_loss, self._trimmed)
         # FSDP hands out bf16 weights itself.
         autocast = self.compute_dtype != torch.float32 and self._group is None
         with torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):

@@ -1,6 +1,7 @@
 """Finds out, from a model's config and by running it on a few tokens, what it does and which path can serve it."""
 
 import math
+from functools import partial
 from typing import Literal, cast
 
 import attrs
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lossdsl.errors import ModelError
-from lossdsl.train.model import varlen
+from lossdsl.train.model import trimming, varlen
 from lossdsl.train.model.attention import FOREST_ATTENTION, ForestMask, forest_attention
 from lossdsl.train.model.body import FILLER, Body, Feed
 from lossdsl.train.model.forest import build_forest
@@ -136,6 +137,25 @@ def _ruled_out_by_config(model: PreTrainedModel) -> str | None:
     if not model._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
     return None
+
+
+@torch.no_grad()
+def can_trim(model: PreTrainedModel, block: nn.Module) -> bool:
+    """Whether the block's MLP works row by row, and nothing after it looks across rows. NaN would spread if it did."""
+    if not isinstance(mlp := getattr(block, "mlp", None), nn.Module):
+        return False
+    feed = _branching_feed(vocabulary_size(model), stretch=3)
+    feed = attrs.evolve(feed, needed=feed.needed[2::3])
+    whole, forward = Body(model, _CPU).on_forest(feed), block.forward
+    block.forward = partial(trimming.on_read_rows, forward, mlp, math.nan)
+    try:
+        trimmed = Body(model, _CPU, trimmed=True).on_forest(feed)
+    except Exception:  # its MLP takes or gives more than the states, in any number of ways
+        return False
+    finally:
+        block.forward = forward
+    rows = whole.rows[feed.needed]
+    return _relative_error(trimmed.values[rows], whole.values[rows]) < _FP32_TOLERANCE
 
 
 def fits_flash(model: PreTrainedModel) -> bool:

@@ -76,7 +76,8 @@ def clip_by_global_norm(
     if group is not None:
         torch.distributed.all_reduce(squared, group=group)
     norm = squared.sqrt().float()
-    if shards and max_norm < torch.inf:
+    within = norm.is_cpu and norm <= max_norm  # looking costs a CPU nothing, and saves it a pass
+    if shards and max_norm < torch.inf and not within:
         torch._foreach_mul_(shards, (max_norm / norm).clamp(max=1.0).to(shards[0].device))
     return norm
 

@@ -15,9 +15,9 @@ from lossdsl.tokens import Ints
 from lossdsl.train.model.forest import Forest
 
 _KEYS_PER_TILE = 256  # short, because the CPU kernel skips little of a causal tile's upper triangle
-_KEYS_PER_MIXED_TILE = 64
+_KEYS_PER_MIXED_TILE = 128
 _ROWS_PER_TILE = 8192  # bounds the memory of masks and scores
-_SHORT_SEGMENT = 24  # below this, neighbours share a masked tile: a call costs more than the wasted scores
+_SHORT_SEGMENT = 48  # below this, neighbours share a masked tile: a call costs more than the wasted scores
 _MASKED = -1e30  # finite, so that a row which sees none of a tile's keys gets weight 0 rather than NaN
 
 
@@ -59,8 +59,9 @@ def forward(
     output = torch.zeros(query.shape, dtype=_accumulator(query), device=query.device)
     total = torch.full(query.shape[:2], -torch.inf, dtype=output.dtype, device=query.device)
     fused = _has_fused_kernel(query, softcap)
+    query, key, value, outputs, totals = _heads_first(query, key, value, output, total[..., None])
     for rows, keys, mask in _tiles(plan, window, output.dtype, always_mask=not fused):
-        inputs = _heads_first(query[rows], key[keys], value[keys])
+        inputs = [query[:, :, rows], key[:, :, keys], value[:, :, keys]]
         if fused:
             causal = mask is None and rows.start == keys.start
             part, weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -68,10 +69,9 @@ def forward(
             )
         else:
             part, weight = _matmul_attention(inputs, mask, scale, softcap)
-        part, weight = part[0].transpose(0, 1), weight[0].transpose(0, 1)
-        merged = torch.logaddexp(total[rows], weight)
-        output[rows].lerp_(part, (weight - merged).exp_().unsqueeze(-1))
-        total[rows] = merged
+        weight, so_far = weight.unsqueeze(-1), totals[:, :, rows]
+        torch.logaddexp(so_far, weight, out=so_far)
+        outputs[:, :, rows].lerp_(part, weight.sub_(so_far).exp_())
     return output.to(query.dtype), total
 
 
@@ -79,11 +79,13 @@ def backward(
     grad: Tensor, saved: list[Tensor], plan: list[Tensor], window: int, scale: float, softcap: float
 ) -> list[Tensor]:
     """Gradients of the query, key and value. `saved` is those three and what `forward` returned."""
-    query, key, value, output, total = saved
-    sums = [torch.zeros(tensor.shape, dtype=total.dtype, device=tensor.device) for tensor in (query, key, value)]
+    grad, query, key, value, output, total = _heads_first(grad, *saved)
+    sums = [torch.zeros(tensor.shape, dtype=total.dtype, device=tensor.device) for tensor in saved[:3]]
+    sums_by_head = _heads_first(*sums)
     fused = _has_fused_kernel(query, softcap)
     for rows, keys, mask in _tiles(plan, window, total.dtype, always_mask=not fused):
-        inputs = _heads_first(grad[rows], query[rows], key[keys], value[keys], output[rows], total[rows])
+        places = rows, rows, keys, keys, rows, rows
+        inputs = [x[:, :, place] for x, place in zip((grad, query, key, value, output, total), places, strict=True)]
         if fused:
             causal = mask is None and rows.start == keys.start
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -91,8 +93,8 @@ def backward(
             )
         else:
             parts = _matmul_attention_backward(inputs, mask, scale, softcap)
-        for summed, where, part in zip(sums, (rows, keys, keys), parts, strict=True):
-            summed[where].add_(part[0].transpose(0, 1))
+        for summed, where, part in zip(sums_by_head, (rows, keys, keys), parts, strict=True):
+            summed[:, :, where].add_(part)
     return [summed.to(query.dtype) for summed in sums]
 
 
