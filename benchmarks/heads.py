@@ -1,5 +1,6 @@
 """The head and the loss, forward and backward: against bare matmuls and the peers, with many terms, and in memory."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -12,7 +13,7 @@ from benchmarks.peer_heads import FULL_LOGITS, PEERS, TRL, PeerHead, Rows, tuned
 from benchmarks.results import Row, mebibytes
 from benchmarks.workloads import AGENT, Setting, primary, random_head, set_logprobs
 from lossdsl import Rollout, Span
-from lossdsl.head import Head
+from lossdsl.head import Head, empty_logits
 
 Side = Callable[[], tuple[Tensor, ...]]  # gives the gradients of the hidden states and of the weight
 
@@ -85,21 +86,27 @@ class _Case:
 def _costs(case: _Case) -> Iterator[Row]:
     scale, weight = case.setting.scale, case.weight.detach()
     hidden = case.hidden.detach()[: scale.head[0]]
-    outputs = hidden.new_zeros(len(hidden), len(weight)), torch.zeros_like(hidden), torch.zeros_like(weight)
+    gradients = torch.zeros_like(hidden), torch.zeros_like(weight)
+    plain, padded = (
+        hidden.new_zeros(len(hidden), len(weight)),
+        empty_logits(len(hidden), len(weight), hidden.dtype, hidden.device),
+    )
 
-    def matmuls() -> None:
-        logits = torch.mm(hidden, weight.T, out=outputs[0])
-        torch.mm(logits, weight, out=outputs[1])
-        torch.mm(logits.T, hidden, out=outputs[2])
+    def matmuls(logits: Tensor) -> None:
+        torch.mm(hidden, weight.T, out=logits)
+        torch.mm(logits, weight, out=gradients[0])
+        torch.mm(logits.T, hidden, out=gradients[1])
 
     entropy = '[[losses]]\nname = "explore"\nloss = "entropy"\nlambda_weight = 0.01\n'
     specs = {"one": primary(), "five": _five_terms(), "entropy": primary() + entropy}
-    sides = {"matmuls": matmuls} | {name: case.ours(spec) for name, spec in specs.items()}
+    sides = {"padded": functools.partial(matmuls, padded), "matmuls": functools.partial(matmuls, plain)}
+    sides |= {name: case.ours(spec) for name, spec in specs.items()}
     interleave(sides, 1)
-    times = interleave(sides, 5)
-    yield Row.cost(
-        "Head and loss, PPO, all rows", "three bare matmuls", times["one"], times["matmuls"], scale.head_cost
-    )
+    times = interleave(sides, 9)
+    name = "Head and loss, PPO, all rows"
+    yield Row.cost(name, "three bare matmuls", times["one"], times["matmuls"], scale.head_cost)
+    if not padded.is_contiguous():
+        yield Row.cost(name, "three bare matmuls, with logits padded as ours are", times["one"], times["padded"])
     yield Row.cost(f"Five terms in {_ENVS} environments with overrides", "one term", times["five"], times["one"], 1.05)
     yield Row.cost("PPO and an entropy bonus", "one term", times["entropy"], times["one"])
 

@@ -89,7 +89,7 @@ def tuned(peer: PeerHead, scale: Scale, width: int, vocabulary: int) -> tuple[fl
     for chunk in peer.chunks:
         variant = attrs.evolve(peer, chunks=(chunk,))
         run(variant, len(hidden) if scale.device == "cuda" else 2)  # imports, and on a GPU compiles
-        timed.append((seconds_of(functools.partial(run, variant, len(hidden))), variant))
+        timed += [(seconds_of(functools.partial(run, variant, len(hidden))), variant) for _ in range(2)]
     return min(timed, key=lambda pair: pair[0])
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 import attrs
+import numpy as np
 
 import lossdsl
 from benchmarks.measuring import seconds_of, watch_memory
@@ -15,6 +16,8 @@ from lossdsl.train.model import Policy, load_policy
 from lossdsl.train.model.attention import ForestMask
 from lossdsl.train.model.body import Feed
 from lossdsl.train.model.forest import build_forest
+
+_PEAK_BYTES = 3 * 2**30
 
 
 def prepare_and_pack(policy: Policy, objective: lossdsl.Objective, rollouts: list[Rollout], max_tokens: int) -> None:
@@ -40,9 +43,12 @@ def run(setting: Setting) -> Iterator[Row]:
 
     work = functools.partial(prepare_and_pack, policy, objective, max_tokens=16_384)
     cold_small, warm_small, cold_large = Timing(), Timing(), Timing()
-    for _ in range(3):
+    for _ in range(5):
         # Watching memory hands the free heap back. Arrays of the large batch are too big to be kept there anyway.
         for timing, rollouts in ((cold_large, large), (cold_small, small)):
+            # A virtual machine may give idle memory back to its host, and then pay ten times as much to touch it.
+            # Without this only the large batch would, since the small one gets the pages that the large one freed.
+            np.ones(_PEAK_BYTES, np.uint8)
             peak = watch_memory("cpu")
             timing.seconds.append(seconds_of(functools.partial(work, rollouts)))
             timing.peak_bytes = peak()

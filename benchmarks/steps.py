@@ -17,7 +17,11 @@ from benchmarks.workloads import WORKLOADS, Setting, primary, save_model, set_lo
 from lossdsl.spec.settings import ModelSettings, TrainerSettings
 from lossdsl.train.model import load_policy
 
-_ROUNDS = {"agent": 3, "long prompt": 5, "reasoning": 5}
+# Short steps need more rounds for a steady median. A GPU has only ten minutes.
+_ROUNDS = {
+    "cpu": {"agent": 3, "long prompt": 9, "reasoning": 9},
+    "cuda": {"agent": 3, "long prompt": 5, "reasoning": 5},
+}
 _CUT_GROUPS = 3  # steps under the 16k budget, of which the first is for the gradient check
 _WHOLE_GROUP = 2**20
 _OURS, _TRL, _TRL_ALONE = "lossdsl", "TRL GRPOTrainer", "TRL GRPOTrainer, one rollout at a time"
@@ -55,7 +59,8 @@ def run(setting: Setting) -> Iterator[Row]:
         for side in sides.values():
             stack.callback(side.close)
         for workload in WORKLOADS:
-            groups = workload.draw(setting.seed, 1 + _ROUNDS[workload.name], scale.divisor, scale.model_head[1])
+            steps = 1 + _ROUNDS[scale.device][workload.name]
+            groups = workload.draw(setting.seed, steps, scale.divisor, scale.model_head[1])
             # The step that is checked starts on policy, as TRL's GRPOTrainer assumes.
             set_logprobs(groups[0], policy.score(objective.prepare(groups[0]))[0])
             torch.cuda.empty_cache()

@@ -120,7 +120,7 @@ class _Tiles:
         self.size = _tile_rows(len(targets), vocabulary, longest, hidden.device)
         self._strip_rows = max(1, _STRIP_LOGITS // vocabulary)
         dtype = self.dtype if head.fp32_logits else hidden.dtype
-        self._buffer = _empty_logits(min(self.size, len(targets)), vocabulary, dtype, hidden.device)
+        self._buffer = empty_logits(min(self.size, len(targets)), vocabulary, dtype, hidden.device)
         self._buffered: slice | None = None
 
     def empty_gradients(self, wanted: list[bool]) -> list[Tensor | None]:
@@ -207,7 +207,7 @@ def _tile_rows(rows: int, vocabulary: int, longest: int, device: torch.device) -
     return math.ceil(rows / math.ceil(rows / _TILE_ROWS[kind])) if rows and kind == "cpu" else _TILE_ROWS[kind]
 
 
-def _empty_logits(rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty_logits(rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """On a CPU, rows start an odd number of cache lines apart.
 
     Most vocabularies are a multiple of a large power of two. A column of logits would then fall into a few cache sets,

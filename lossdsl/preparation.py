@@ -1,5 +1,6 @@
 """From an annotation to one batch per optimizer update, with each term's denominator fixed."""
 
+import functools
 import random
 
 import attrs
@@ -8,8 +9,9 @@ import numpy as np
 from lossdsl.annotation import Annotation
 from lossdsl.batch import Batch, Selection, Totals
 from lossdsl.errors import RolloutError
+from lossdsl.reducers import Update
 from lossdsl.rollouts import SCORE_FIELDS
-from lossdsl.tokens import Floats, Ints
+from lossdsl.tokens import Floats, Ints, Mask, Tokens
 
 
 def prepare_updates(annotation: Annotation, updates: int, seed: int, *, old_is_current: bool) -> list[Batch]:
@@ -25,20 +27,17 @@ def prepare_updates(annotation: Annotation, updates: int, seed: int, *, old_is_c
     whole = Batch.of(tokens, annotation.selected)
     scored = whole.scored.numpy()
     inputs = {"rollout_logprobs": tokens.field("rollout_logprobs")[scored]}
-    has_logprob = np.isfinite(inputs["rollout_logprobs"])
-    rollout_of = np.repeat(np.arange(len(tokens.rollouts)), np.diff(whole.scored_offsets))
+    has_logprob = np.isfinite(tokens.field("rollout_logprobs"))
 
     selections = []
     totals = Totals(tuple(annotation.envs), len(dealt))
     for name, mask in annotation.masks.items():
-        slots = np.flatnonzero(mask[scored])
-        rollouts = rollout_of[slots]
-        envs = annotation.env_of[rollouts]
-        totals.tokens[name] = np.bincount(envs, minlength=len(totals.envs))
-        totals.sampled[name] = np.bincount(envs[has_logprob[slots]], minlength=len(totals.envs))
-        weights, coefficients = annotation.weights[name], _coefficients(annotation, name, dealt, rollouts)
+        slots, counts = np.flatnonzero(mask[annotation.selected]), tokens.count_in_rollout(mask)
+        totals.tokens[name] = _by_env(annotation, counts)
+        totals.sampled[name] = _by_env(annotation, tokens.count_in_rollout(mask & has_logprob))
+        weights, coefficients = annotation.weights[name], _coefficients(annotation, name, dealt, counts)
         for (core, hooks), uses in annotation.variants(name, lambda term: [(term.loss, term.hooks)]):
-            own = slice(None) if uses.all() else uses[rollouts]
+            own = slice(None) if uses.all() else np.repeat(uses, counts)
             selections.append(Selection(name, core, hooks, slots[own], weights[own], coefficients[own]))
             for field in sorted(selections[-1].reads & {"rollout_logprobs", *SCORE_FIELDS}):
                 if not (old_is_current and field == "old_logprobs"):
@@ -60,21 +59,27 @@ def _deal(annotation: Annotation, updates: int, seed: int) -> list[Ints]:
     return [trained[dealt == update] for update in range(max(1, min(updates, len(groups))))]
 
 
-def _coefficients(annotation: Annotation, name: str, dealt: list[Ints], rollouts: Ints) -> Floats:
-    """For each token of a term's mask, whose rollouts are `rollouts`, what its loss is multiplied by."""
+def _by_env(annotation: Annotation, counts: Ints) -> Ints:
+    return np.bincount(annotation.env_of, counts, len(annotation.envs)).astype(np.int64)
+
+
+def _coefficients(annotation: Annotation, name: str, dealt: list[Ints], counts: Ints) -> Floats:
+    """For each token of a term's mask, of which each rollout has `counts`, what its loss is multiplied by."""
     tokens, mask = annotation.tokens, annotation.masks[name]
     terms = [env.term(name) for env in annotation.envs.values()]
     lambdas = np.array([term.lambda_weight if term else 0.0 for term in terms])
-    coefficients: Floats = lambdas[annotation.env_of][rollouts]
+    coefficients: Floats = np.repeat(lambdas[annotation.env_of], counts)
     for members in dealt:
-        in_update = np.zeros(len(tokens.rollouts), bool)
-        in_update[members] = True
-        if (own := in_update[rollouts]).any():
-            lengths = np.diff(tokens.offsets)[members]
+        if counts[members].any():
+            in_update = np.isin(np.arange(len(counts)), members)
+            own = slice(None) if len(dealt) == 1 else np.repeat(in_update, counts)
+            groups = np.unique(tokens.group_of[members], return_inverse=True)[1]
+            own_mask = functools.partial(_within, tokens, mask, in_update)
             reduce = next(term.reduce for term in terms if term)  # the same in every environment
-            coefficients[own] *= reduce(
-                mask[tokens.per_rollout(in_update)],
-                np.repeat(np.arange(len(members)), lengths),
-                np.repeat(np.unique(tokens.group_of[members], return_inverse=True)[1], lengths),
-            )
+            coefficients[own] *= reduce(Update(counts[members], np.diff(tokens.offsets)[members], groups, own_mask))
     return coefficients
+
+
+def _within(tokens: Tokens, mask: Mask, rollouts: Mask) -> Mask:
+    own: Mask = mask[tokens.per_rollout(rollouts)]
+    return own

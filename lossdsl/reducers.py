@@ -1,5 +1,6 @@
 """Reducers: a coefficient per token, fixed over the whole update, so that micro-batches and ranks only add up."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import attrs
@@ -10,24 +11,35 @@ from lossdsl.parts import Part, param, positive
 from lossdsl.tokens import Floats, Ints, Mask
 
 
+@attrs.frozen(eq=False)
+class Update:
+    """What a term selects in one optimizer update: at least one token. Arrays have a value per rollout."""
+
+    selected: Ints  # how many of its tokens
+    lengths: Ints
+    groups: Ints  # counted from 0
+    mask: Callable[[], Mask]  # per token, and so made only for a reducer that asks
+
+    @property
+    def rollouts(self) -> int:
+        """Those with a selected token."""
+        return int(np.count_nonzero(self.selected))
+
+
 @attrs.frozen
 class Reducer(Part):
     """`reduce`: how a term's tokens add up. Rollouts and groups with no selected token are not counted."""
 
     registry: ClassVar[dict[str, type[Any]]] = {}
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> Floats | float:
-        """A coefficient for each selected token, of which there is at least one. The arrays cover one update."""
+    def __call__(self, update: Update) -> Floats | float:
+        """A coefficient for each selected token."""
         raise NotImplementedError
 
 
-def _count(index: Ints) -> int:
-    return int(np.count_nonzero(np.bincount(index)))
-
-
-def _mean_of_means(index: Ints) -> Floats:
-    sizes = np.bincount(index)
-    return 1 / (sizes[index] * float(np.count_nonzero(sizes)))
+def _mean_of_means(update: Update, units: Ints) -> Floats:
+    sizes = np.bincount(units, update.selected)
+    return np.repeat(1 / (sizes.clip(min=1)[units] * np.count_nonzero(sizes)), update.selected)
 
 
 @attrs.frozen
@@ -36,8 +48,8 @@ class TokenMean(Reducer):
 
     tag = "token_mean"
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> float:
-        return 1 / int(np.count_nonzero(mask))
+    def __call__(self, update: Update) -> float:
+        return 1 / int(update.selected.sum())
 
 
 @attrs.frozen
@@ -46,7 +58,7 @@ class TokenSum(Reducer):
 
     tag = "token_sum"
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> float:
+    def __call__(self, update: Update) -> float:
         return 1.0
 
 
@@ -56,8 +68,8 @@ class SequenceMean(Reducer):
 
     tag = "sequence_mean"
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> Floats:
-        return _mean_of_means(rollout_index[mask])
+    def __call__(self, update: Update) -> Floats:
+        return _mean_of_means(update, np.arange(len(update.selected)))
 
 
 @attrs.frozen
@@ -66,8 +78,8 @@ class SequenceSum(Reducer):
 
     tag = "sequence_sum"
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> float:
-        return 1 / _count(rollout_index[mask])
+    def __call__(self, update: Update) -> float:
+        return 1 / update.rollouts
 
 
 @attrs.frozen
@@ -76,8 +88,8 @@ class GroupMean(Reducer):
 
     tag = "group_mean"
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> Floats:
-        return _mean_of_means(group_index[mask])
+    def __call__(self, update: Update) -> Floats:
+        return _mean_of_means(update, update.groups)
 
 
 @attrs.frozen
@@ -87,8 +99,8 @@ class FixedLength(Reducer):
     tag = "fixed_length"
     length: int = param(doc="The constant, usually the longest response allowed.", check=positive)
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> float:
-        return 1 / (_count(rollout_index[mask]) * self.length)
+    def __call__(self, update: Update) -> float:
+        return 1 / (update.rollouts * self.length)
 
 
 @attrs.frozen(slots=False)
@@ -98,6 +110,11 @@ class CustomReducer(CustomFunction, Reducer):
     tag = "custom"
     offers = ("mask", "rollout_index", "group_index")
 
-    def __call__(self, mask: Mask, rollout_index: Ints, group_index: Ints) -> Floats:
-        returned = self.call(mask=lambda: mask, rollout_index=lambda: rollout_index, group_index=lambda: group_index)
+    def __call__(self, update: Update) -> Floats:
+        mask = update.mask()
+        returned = self.call(
+            mask=lambda: mask,
+            rollout_index=lambda: np.repeat(np.arange(len(update.lengths)), update.lengths),
+            group_index=lambda: np.repeat(update.groups, update.lengths),
+        )
         return self.require_finite(self.as_array(returned, len(mask), "token of the update")[mask])

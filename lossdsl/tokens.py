@@ -25,10 +25,12 @@ def offsets_of(lengths: ArrayLike) -> Ints:
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """The ranges `start, start + 1, ...` of these lengths, end to end."""
+    # As a running sum of steps, which needs no second array of that size.
+    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
     offsets = offsets_of(lengths)
-    indices: Ints = np.arange(offsets[-1])
-    indices += np.repeat(starts - offsets[:-1], lengths)
-    return indices
+    steps = np.ones(offsets[-1], np.int64)
+    steps[offsets[:-1]] = starts - np.append(0, starts + lengths - 1)[:-1]
+    return steps.cumsum(out=steps)
 
 
 @attrs.define(slots=False, eq=False)
@@ -144,12 +146,15 @@ class Tokens:
     def any_in_rollout(self, mask: Mask) -> Mask:
         return self.reduce_rollouts(np.logical_or, mask, bool)
 
+    def count_in_rollout(self, mask: Mask) -> Ints:
+        return np.array([np.count_nonzero(mask[self.of(index)]) for index in range(len(self.rollouts))], np.int64)
+
     def sampled_sum(self, values: Floats) -> Floats:
         """Per rollout, the sum over its sampled tokens that can train."""
         return self.reduce_rollouts(np.add, np.where(self.sampled & self.trainable, values, 0), float)
 
     def sampled_mean(self, values: Floats) -> Floats:
-        counts: Floats = self.reduce_rollouts(np.add, self.sampled & self.trainable, float).clip(min=1)
+        counts = self.count_in_rollout(self.sampled & self.trainable).clip(min=1)
         return self.sampled_sum(values) / counts
 
     def field(self, name: str, required: Mask | None = None) -> Floats:

@@ -45,7 +45,9 @@ class AdvantageWeight(Weight):
         return frozenset({"advantage"})
 
     def __call__(self, tokens: Tokens, among: Mask) -> Floats:
-        return self.tau * tokens.advantage[among]
+        weights: Floats = tokens.advantage[among]
+        weights *= self.tau
+        return weights
 
 
 @attrs.frozen(slots=False)

@@ -37,7 +37,7 @@ def test_a_kept_graph_gives_the_same_gradient_again():
 @pytest.fixture
 def compiled_as_on_a_gpu(monkeypatch):
     torch._dynamo.reset()
-    monkeypatch.setattr(head, "_empty_logits", lambda *shape: torch.empty(shape[:2], dtype=shape[2]))
+    monkeypatch.setattr(head, "empty_logits", lambda *shape: torch.empty(shape[:2], dtype=shape[2]))
     monkeypatch.setattr(head._Tiles, "_by_strip", lambda _, *args, **options: [head._run_compiled(*args, **options)])
 
 

@@ -3,6 +3,7 @@
 Python loops here go over runs of tokens and branch points. Whatever is per token happens in numpy.
 """
 
+import functools
 from bisect import bisect_right
 from collections.abc import Iterator
 
@@ -10,6 +11,8 @@ import attrs
 import numpy as np
 
 from lossdsl.tokens import Ints, runs
+
+_STRETCH = 2**18  # tokens
 
 
 @attrs.frozen(eq=False)
@@ -19,15 +22,34 @@ class Forest:
     A segment is a stretch of rows with no branch inside it.
     """
 
-    sources: Ints  # per row: a token of the batch that it stands for
-    rows: Ints  # per token of the batch: its row, or 0 if nothing needs its state
+    nodes: Ints  # per token of the batch: the first token with the same history, or -1 if nothing needs its state
+    firsts: Ints  # per segment: the token that its first row stands for
     starts: Ints  # per segment: its first row
     stops: Ints  # per segment: the row after its last
     subtree_stops: Ints  # per segment: the row after its last descendant
     parents: Ints  # per segment: the segment before it, or -1
 
     def __len__(self) -> int:
-        return len(self.sources)
+        return int(self.stops.max(initial=0))
+
+    @functools.cached_property
+    def sources(self) -> Ints:
+        """Per row, a token of the batch that it stands for."""
+        return runs(self.firsts, self.stops - self.starts)
+
+    @functools.cached_property
+    def rows(self) -> Ints:
+        """Per token of the batch, its row, or 0 if nothing needs its state."""
+        rows = np.zeros(len(self.nodes) + 1, dtype=np.int64)  # with a spare last slot, which -1 lands on
+        rows[self.sources] = np.arange(len(self))
+        return rows[self.nodes]
+
+    def rows_of(self, needed: Ints) -> Ints:
+        """`rows[needed]`, for a few tokens of a large batch."""
+        nodes, order = self.nodes[needed], np.argsort(self.firsts)
+        segments = order[np.searchsorted(self.firsts[order], nodes, side="right") - 1]
+        rows: Ints = self.starts[segments] + nodes - self.firsts[segments]
+        return rows
 
     def lineage(self, segment: int) -> Iterator[int]:
         """The segment and its ancestors, root last."""
@@ -67,7 +89,11 @@ def _lineage(parents: Ints, index: int) -> Iterator[int]:
 
 def _find_runs(parents: Ints) -> tuple[Ints, Ints]:
     """The stretches in which each token follows the one before it."""
-    starts = np.flatnonzero((parents != np.arange(-1, len(parents) - 1)) | (parents < 0))
+    breaks = parents < 0
+    for start in range(0, len(parents), _STRETCH):  # so that a large batch makes no large temporary
+        own = parents[start : start + _STRETCH]
+        breaks[start : start + _STRETCH] |= own != np.arange(start - 1, start + len(own) - 1)
+    starts = np.flatnonzero(breaks)
     return starts, np.append(starts, len(parents))[1:]
 
 
@@ -134,7 +160,7 @@ class _Trie:
 
     def lay_out(self) -> Forest:
         firsts, lengths, parents = self._segments()
-        # Each array has a spare last slot, which index -1 (no parent, no node) lands on.
+        # Each array has a spare last slot, which index -1 (no parent) lands on.
         subtree_sizes = np.append(lengths, 0)
         for segment in reversed(range(len(firsts))):
             subtree_sizes[parents[segment]] += subtree_sizes[segment]
@@ -144,12 +170,9 @@ class _Trie:
             next_child[parent] += subtree_sizes[segment]
             next_child[segment] = starts[segment] + lengths[segment]
         order = np.argsort(starts)
-        sources = runs(firsts[order], lengths[order])
-        node_rows = np.zeros(len(self.nodes) + 1, dtype=np.int64)
-        node_rows[sources] = np.arange(len(sources))
         return Forest(
-            sources=sources,
-            rows=node_rows[self.nodes],
+            nodes=self.nodes,
+            firsts=firsts[order],
             starts=starts[order],
             stops=(starts + lengths)[order],
             subtree_stops=(starts + subtree_sizes[:-1])[order],

@@ -18,15 +18,10 @@ _NEIGHBOURS = 64  # how many rollouts compete for each place in a piece, which k
 
 def forest_footprints(feed: Feed, offsets: Ints) -> list[Footprint]:
     """Keys are in depth-first order, so rollouts with near keys share the most."""
-    forest = build_forest(feed.ids, feed.parents, feed.needed)
+    tips = _tips(feed)
+    forest = build_forest(feed.ids, feed.parents, tips)
     footprints: list[Footprint] = [{} for _ in offsets[1:]]
-    is_needed = np.zeros(len(feed.ids), dtype=bool)
-    is_needed[feed.needed] = True
-    # A needed token that another one follows adds nothing to that one's history.
-    parents = feed.parents[feed.needed]
-    is_needed[parents[parents >= 0]] = False
-    tips = np.flatnonzero(is_needed)
-    rows = forest.rows[tips]
+    rows = forest.rows_of(tips)
     # Rollouts may end inside a segment, so the stretches are the segments cut at every tip.
     stops = np.union1d(forest.stops, rows + 1)
     starts = np.append(0, stops)[:-1]
@@ -40,6 +35,14 @@ def forest_footprints(feed: Feed, offsets: Ints) -> list[Footprint]:
             footprints[owner][stretch] = lengths[stretch]
             stretch = previous[stretch]
     return footprints
+
+
+def _tips(feed: Feed) -> Ints:
+    """A needed token that another one follows adds nothing to that one's history. These are the rest."""
+    is_tip = np.zeros(len(feed.ids) + 1, dtype=bool)  # with a spare last slot, which the roots' -1 lands on
+    is_tip[feed.needed] = True
+    is_tip[feed.parents[feed.needed]] = False
+    return np.flatnonzero(is_tip)
 
 
 def path_footprints(feed: Feed, offsets: Ints) -> list[Footprint]:

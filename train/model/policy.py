@@ -102,7 +102,9 @@ class Policy(nn.Module):
     def _trim(self, last_block: nn.Module) -> None:
         self._trimmed = probe.can_trim(self.model, last_block)
         if self._trimmed:
-            last_block.forward = partial(trimming.on_read_rows, last_block.forward, last_block.get_submodule("mlp"), 0.0)
+            last_block.forward = partial(
+                trimming.on_read_rows, last_block.forward, last_block.get_submodule("mlp"), 0.0
+            )
 
     def _prepare_for_gpu(self) -> None:
         self.compute_dtype = torch.bfloat16
