@@ -9,10 +9,10 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from lossdsl.errors import CustomPartError, Error, suggest
+from lossdsl.errors import CustomPartError, Error
 from lossdsl.imports import load_function, source_digest
 from lossdsl.parts import ImportPath, Part, param
-from lossdsl.redaction import REDACTED
+from lossdsl.signatures import Signature
 from lossdsl.tokens import Mask, Tokens
 
 
@@ -42,27 +42,11 @@ class CustomFunction(Part):
 
     @functools.cached_property
     def asks(self) -> frozenset[str]:
-        parameters = inspect.signature(self.function).parameters.values()
-        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        causes = []
-        for key, value in self.kwargs.items():
-            if REDACTED in str(value):
-                causes.append(f"lacks kwargs.{key}, which was {REDACTED} when this spec was saved; give it again")
-            elif key in self.offers:
-                causes.append(f"kwargs.{key} hides the input of that name; rename it")
-            elif key not in named and not takes_any:
-                causes.append(f"has no parameter {key!r} for kwargs; {suggest(key, named.keys() - set(self.offers))}")
-        for name, parameter in named.items():
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                causes.append(f"takes {name!r} by position only, but arguments are passed by name")
-            elif name not in self.offers and name not in self.kwargs and parameter.default is parameter.empty:
-                causes.append(
-                    f"asks for {name!r}, which is not in kwargs and is no input; {suggest(name, self.offers)}"
-                )
-        if causes:
-            raise CustomPartError(f"{self.import_path} {'; it also '.join(causes)}")
-        return frozenset(named.keys() & set(self.offers))
+        for key in self.kwargs.keys() & set(self.offers):
+            raise CustomPartError(f"{self.import_path} kwargs.{key} hides the input of that name; rename it")
+        signature = Signature.of(self.function)
+        signature.check(self.import_path, self.offers, self.kwargs, CustomPartError)
+        return frozenset(signature.named.keys() & set(self.offers))
 
     def call(self, **inputs: Callable[[], Any]) -> Any:
         """Calls the function. Each input is a thunk, so that only those it asks for are computed."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from lossdsl.errors import RolloutError
 from lossdsl.files import replacing
+from lossdsl.json_lines import token_line
 from lossdsl.rollouts import Rollout, check_format, from_record, to_record
 
 MAX_LINE_CHARACTERS = 2**28
@@ -24,11 +25,9 @@ def write_rollouts(path: str | os.PathLike[str], rollouts: Iterable[Rollout]) ->
     with replacing(Path(path)) as file:
         for rollout in rollouts:
             try:
-                line = json.dumps(to_record(rollout), separators=(",", ":"), default=_to_json)
+                line = token_line(to_record(rollout))
             except (TypeError, ValueError, RecursionError) as error:
                 raise RolloutError(f"rollout {rollout.id!r} cannot be written as JSON: {error}") from error
-            if "NaN" in line or "Infinity" in line:  # which are not JSON, and which null means here
-                line = json.dumps(json.loads(line, parse_constant=lambda _: None), separators=(",", ":"))
             file.write(line + "\n")
 
 
@@ -69,9 +68,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
         raise RolloutError(f"the key {key!r:.80} is given twice; keep one")
     return record
-
-
-def _to_json(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")

@@ -103,8 +103,7 @@ def _formula(core: Core) -> str:
 
 def _costs(spec: Spec) -> Iterator[str]:
     objectives = spec.trained.values()
-    early = frozenset().union(*(objective.needs_before_forward for objective in objectives))
-    if early & {"old_logprobs", "old_entropy"} or ("old_logprobs" in spec.needs and spec.batch.updates > 1):
+    if "old_entropy" in spec.needs or ("old_logprobs" in spec.needs and not spec.old_is_current):
         fields = " and ".join(sorted(spec.needs & {"old_logprobs", "old_entropy"}))
         yield f"an extra forward pass of the policy before each batch, for {fields}"
     for key, field in {"reference": "ref_logprobs", "teacher": "teacher_logprobs"}.items():

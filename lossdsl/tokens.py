@@ -154,8 +154,8 @@ class Tokens:
         return self.reduce_rollouts(np.add, np.where(self.sampled & self.trainable, values, 0), float)
 
     def sampled_mean(self, values: Floats) -> Floats:
-        counts = self.count_in_rollout(self.sampled & self.trainable).clip(min=1)
-        return self.sampled_sum(values) / counts
+        means: Floats = self.sampled_sum(values) / self.count_in_rollout(self.sampled & self.trainable).clip(min=1)
+        return means
 
     def field(self, name: str, required: Mask | None = None) -> Floats:
         """A per-token span field, NaN where it is absent. It must be a number on the `required` tokens."""

@@ -145,7 +145,7 @@ class PolicyModule(lightning.LightningModule):
                 return [[] for _ in range(size)]
             _log.info("The batch is saved as %s.", self._save_batch(batch, "nothing-to-train", step + 1))
             raise diagnosis.why_nothing_trains(self.spec, annotation, batch.collected.sampled)
-        seed, current = derive_seed(self.spec.seed, "updates", step), self._scorers.old_is_current
+        seed, current = derive_seed(self.spec.seed, "updates", step), self.spec.old_is_current
         updates = prepare_updates(annotation, self.spec.batch.updates, seed, old_is_current=current)
         plans = [self.policy.plan(update, size, self.spec.trainer.max_tokens) for update in updates]
         return [[[hollow(micro_batch) for micro_batch in plan[rank]] for plan in plans] for rank in range(size)]

@@ -40,12 +40,6 @@ class Scorers:
     load_frozen: Callable[[ModelSettings], Policy]
     _frozen: dict[str | None, Policy] = attrs.Factory(dict)
 
-    @property
-    def old_is_current(self) -> bool:
-        """Whether the one update's own forward pass gives the old logprobs."""
-        early = any("old_logprobs" in env.needs_before_forward for env in self.objective.spec.trained.values())
-        return self.objective.spec.batch.updates == 1 and not early
-
     def load_named_models(self) -> None:
         """So that a wrong name fails before any sampling."""
         for field in _FROZEN:
@@ -55,8 +49,8 @@ class Scorers:
     def annotate(self, rollouts: Sequence[Rollout]) -> Annotation | None:
         """Fills what masks and advantages read, annotates, and then fills the rest for the selected tokens alone."""
         spec = self.objective.spec
-        early = frozenset().union(*(env.needs_before_forward for env in spec.trained.values()))
-        late = self.objective.needs - early - {"entropy"} - ({"old_logprobs"} if self.old_is_current else set())
+        early = spec.needs_before_forward
+        late = self.objective.needs - early - {"entropy"} - ({"old_logprobs"} if spec.old_is_current else set())
 
         def candidates(field: str) -> Mask:
             tokens = Tokens(rollouts)

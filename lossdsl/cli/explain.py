@@ -1,7 +1,6 @@
 """`lossdsl explain`."""
 
 import logging
-from json import dumps
 from pathlib import Path
 
 from rich.console import Console
@@ -14,6 +13,7 @@ from lossdsl.explain.page import write_page
 from lossdsl.explain.text import TextView
 from lossdsl.explain.tokenizer import open_token_texts
 from lossdsl.explain.transcripts import transcripts
+from lossdsl.json_lines import token_line
 from lossdsl.objective import compile
 from lossdsl.rollout_files import read_rollouts
 from lossdsl.spec import load
@@ -48,7 +48,7 @@ def explain(spec: str, rollouts: Path, /, *overrides: str, json: bool = False, h
     notes = findings(annotation)
     if json:
         for record in token_records(annotation):
-            print(dumps(record, separators=(",", ":")))
+            print(token_line(record))
     else:
         texts = open_token_texts(objective.spec.model.name)
         if texts and (disagreement := texts.disagreement(annotation.tokens.rollouts)):

@@ -17,6 +17,17 @@ _GUTTER = 12
 _Terms = tuple[str, ...]
 
 
+def _runs(passage: Passage) -> Iterator[tuple[_Terms, str]]:
+    """The passage's text, cut wherever the terms that train it change."""
+    selected = ([value is not None for value in values] for values in passage.weights.values())
+    start = 0
+    # The texts come last only to set the length: they may be one for the whole span.
+    for (*kept, _), run in itertools.groupby(zip(*selected, [True] * len(passage.texts), strict=False)):
+        stop = start + len(list(run))
+        yield tuple(itertools.compress(passage.weights, kept)), "".join(passage.texts[start:stop])
+        start = stop
+
+
 @attrs.define
 class TextView:
     """Each set of terms gets a colour. Without colour, a span that trains unevenly is marked as ⟦term: text⟧."""
@@ -52,25 +63,20 @@ class TextView:
         return heading
 
     def _passage(self, passage: Passage, index: int) -> Iterator[str]:
-        span, weights = passage.span, passage.weights
-        terms_of = [
-            tuple(name for name, values in weights.items() if values[token] is not None)
-            for token in range(len(passage.texts))
-        ]
-        uneven = len(set(terms_of)) > 1
+        span, runs = passage.span, list(_runs(passage))
+        overlaps = {terms for terms, _ in runs}
         rows = [[printable(line)] for line in passage.caption.split("\n")] if passage.caption else []
         rows.append([])
-        for terms, run in itertools.groupby(zip(terms_of, passage.texts, strict=True), key=lambda pair: pair[0]):
-            text = "".join(piece for _, piece in run)
+        for terms, text in runs:
             text = printable_line(text) if span.role == "template" else printable(text)
-            if terms and uneven and not self.colour:
+            if terms and len(overlaps) > 1 and not self.colour:
                 text = f"⟦{'+'.join(terms)}: {text}⟧"
             first, *others = (self._paint(line, terms) for line in text.split("\n"))
             rows[-1].append(first)
             rows += [[line] for line in others]
         for place, row in enumerate(rows):  # the bar keeps a model's lines apart from ours
             yield self._styled(f"{'' if place else span.role:>{_GUTTER - 1}} │ ", "dim") + "".join(row)
-        if notes := [*self._notes(passage, set(terms_of), index)]:
+        if notes := [*self._notes(passage, overlaps, index)]:
             yield self._styled(f"{'':{_GUTTER}}└ ", "dim") + "  ".join(notes)
 
     def _notes(self, passage: Passage, overlaps: set[_Terms], index: int) -> Iterator[str]:
@@ -79,7 +85,8 @@ class TextView:
             yield f"tool {printable_line(span.tool_name)}"
         for name, values in passage.weights.items():
             kept = [value for value in values if value is not None]
-            weight = f"{min(kept):+.4g}" + f" to {max(kept):+.4g}" * (min(kept) != max(kept))
+            low, high = min(kept), max(kept)
+            weight = f"{low:+.4g}" + f" to {high:+.4g}" * (low != high)
             share = f"{len(kept):,} of " * (len(kept) < len(values))
             yield f"{self._paint(name, (name,))} {weight} on {share}{len(values):,} token{'s' * (len(values) > 1)}"
         if self.colour:

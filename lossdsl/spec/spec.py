@@ -90,6 +90,15 @@ class Spec:
         return frozenset().union(*(objective.needs for objective in self.trained.values()))
 
     @functools.cached_property
+    def needs_before_forward(self) -> frozenset[str]:
+        return frozenset().union(*(objective.needs_before_forward for objective in self.trained.values()))
+
+    @property
+    def old_is_current(self) -> bool:
+        """Whether the one update's own forward pass gives the old logprobs."""
+        return self.batch.updates == 1 and "old_logprobs" not in self.needs_before_forward
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with anything that changes the loss on given rollouts, and not with how that was spelt."""
         described = {

@@ -13,8 +13,9 @@ import attrs
 from lossdsl.errors import DataError
 from lossdsl.imports import load_function
 from lossdsl.rewards import Attempt, CustomReward, Reward
+from lossdsl.signatures import Signature
+from lossdsl.train.environments.awaiting import then
 from lossdsl.train.environments.scoring import Score, read_score
-from lossdsl.train.environments.signatures import Signature, then
 
 _VERL_INPUTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _OWN_INPUTS = ("answer", "messages", "dataset_row", "rollout_state")
@@ -35,7 +36,7 @@ def check_signature(reward: CustomReward, columns: set[str] | None) -> None:
     signature = _signature(reward)
     columns = set(signature.named) if columns is None else columns
     offers = {*_TRL_INPUTS, *columns} if takes_groups(reward) else {*_VERL_INPUTS, *_OWN_INPUTS}
-    signature.check(reward.import_path, offers, reward.kwargs)
+    signature.check(reward.import_path, offers, reward.kwargs, DataError)
 
 
 def load_scorer(reward: Reward) -> Callable[[Any], Any]:

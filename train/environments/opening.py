@@ -12,6 +12,7 @@ import attrs
 from lossdsl.errors import CustomPartError, DataError, Problem
 from lossdsl.imports import load_function, source_digest, split_import_path
 from lossdsl.rewards import CustomReward, Reward
+from lossdsl.signatures import Signature
 from lossdsl.spec import Spec
 from lossdsl.spec.environments import (
     ArithmeticEnv,
@@ -24,10 +25,10 @@ from lossdsl.spec.environments import (
     SampledEnv,
 )
 from lossdsl.train.environments import conventions, games, gym, rows
+from lossdsl.train.environments.awaiting import is_async
 from lossdsl.train.environments.environment import Environment, Task, use_tools
 from lossdsl.train.environments.episode import derive_seed
 from lossdsl.train.environments.prompts import Prompt
-from lossdsl.train.environments.signatures import Signature, is_async
 from lossdsl.train.environments.tools import Tool, load_tool
 from lossdsl.train.environments.workers import Job, Workers
 from lossdsl.train.rendering import Renderer
@@ -172,7 +173,7 @@ def _check_functions(spec: RowsEnv, columns: set[str] | None) -> None:
             if not is_async(play) or not signature.named:
                 raise DataError(f"{spec.import_path} must be an `async def` whose first parameter is the episode")
             after_episode = attrs.evolve(signature, named=dict(list(signature.named.items())[1:]))
-            after_episode.check(spec.import_path, (), spec.kwargs)
+            after_episode.check(spec.import_path, (), spec.kwargs, DataError)
 
 
 def _require_extra(module: str, extra: str, subject: str = "") -> None:

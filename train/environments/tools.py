@@ -11,7 +11,7 @@ import attrs
 
 from lossdsl.errors import DataError, Error
 from lossdsl.imports import load_function
-from lossdsl.train.environments.signatures import Signature
+from lossdsl.signatures import Signature
 
 MAX_REPLY_CHARACTERS = 1_000_000
 _SUPPLIED = ("dataset_row", "rollout_state")  # parameters that the policy never sees

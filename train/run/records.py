@@ -1,7 +1,6 @@
 """Callbacks that write a run's folder."""
 
 import contextlib
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from lightning.pytorch.callbacks import Callback
 from lossdsl.errors import Error
 from lossdsl.explain import token_records
 from lossdsl.files import replacing
+from lossdsl.json_lines import token_line
 from lossdsl.rollout_files import write_rollouts
 from lossdsl.train.checkpoints import by_step, remove_folder, step_name, write_folder
 from lossdsl.train.collection.statistics import Metrics
@@ -85,12 +85,11 @@ def _write_tokens(file: Path, result: StepResult) -> None:
             scores = result.scores.get((*rollout.group, rollout.id))
             logprobs = scores.logprobs if scores else np.full(rollout.num_tokens, np.nan)
             ratio = np.exp(logprobs - tokens.field("rollout_logprobs")[tokens.of(index)])
-            for name, values in {"logprob": logprobs, "ratio": ratio}.items():
-                record[name] = np.where(np.isfinite(values), values, np.array(None)).tolist()
+            record |= {"logprob": logprobs.tolist(), "ratio": ratio.tolist()}
             for term in result.annotation.masks:
                 clipped = scores.clipped.get(term) if scores else None
                 record[f"{term}_clipped"] = [False] * rollout.num_tokens if clipped is None else clipped.tolist()
-            lines.write(json.dumps(record, separators=(",", ":")) + "\n")
+            lines.write(token_line(record) + "\n")
 
 
 class Saving(Callback):
