@@ -13,9 +13,7 @@ from benchmarks.workloads import AGENT, CPU, Setting, primary, save_model
 from lossdsl import Rollout
 from lossdsl.spec.settings import ModelSettings, TrainerSettings
 from lossdsl.train.model import Policy, load_policy
-from lossdsl.train.model.attention import ForestMask
-from lossdsl.train.model.body import Feed
-from lossdsl.train.model.forest import build_forest
+from lossdsl.train.model.body import Packing
 
 _PEAK_BYTES = 3 * 2**30
 
@@ -23,10 +21,7 @@ _PEAK_BYTES = 3 * 2**30
 def prepare_and_pack(policy: Policy, objective: lossdsl.Objective, rollouts: list[Rollout], max_tokens: int) -> None:
     """`prepare`, the plan, and each micro-batch's forest and attention plan."""
     for batch in policy.plan(objective.prepare(rollouts), 1, max_tokens)[0]:
-        parents = batch.parents.numpy()
-        feed = Feed(batch.token_ids.numpy(), parents, batch.positions.numpy(), parents[batch.scored.numpy()])
-        forest = build_forest(feed.ids, feed.parents, feed.needed)
-        ForestMask.build(forest, feed.positions[forest.sources], policy.device, flash=policy.device.type == "cuda")
+        Packing.of(policy._feed(batch), policy.device, flash=policy.device.type == "cuda", trimmed=True).build_mask()
 
 
 def run(setting: Setting) -> Iterator[Row]:

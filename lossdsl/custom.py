@@ -42,8 +42,8 @@ class CustomFunction(Part):
 
     @functools.cached_property
     def asks(self) -> frozenset[str]:
-        for key in self.kwargs.keys() & set(self.offers):
-            raise CustomPartError(f"{self.import_path} kwargs.{key} hides the input of that name; rename it")
+        if hiding := [f"kwargs.{key}" for key in self.kwargs if key in self.offers]:
+            raise CustomPartError(f"{self.import_path} {' and '.join(hiding)} hides the input of that name; rename it")
         signature = Signature.of(self.function)
         signature.check(self.import_path, self.offers, self.kwargs, CustomPartError)
         return frozenset(signature.named.keys() & set(self.offers))

@@ -17,17 +17,17 @@ def _value(value: Any) -> str:
         # Several times as fast on numbers. Text stays with `json`, since this refuses half a surrogate pair.
         from pydantic_core import to_json  # not at the top, which would slow `import lossdsl`
 
-        return to_json(value, inf_nan_mode="null", fallback=_as_builtin).decode()
+        return to_json(value, inf_nan_mode="null", fallback=_from_array).decode()
     text = _encode(value)
     if "NaN" in text or "Infinity" in text:
         return _encode(json.loads(text, parse_constant=lambda _: None))
     return text
 
 
-def _as_builtin(value: Any) -> Any:
+def _from_array(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), default=_as_builtin).encode
+_encode = json.JSONEncoder(separators=(",", ":"), default=_from_array).encode

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-REDACTED = "<redacted>"
+REDACTED = "<redacted-by-lossdsl>"  # a spec that holds this is refused, so it must be nothing that a user would write
 _SECRET_NAME = re.compile(
     r"((api|access|secret|private)[-_]?keys?|token|secrets?|passwd|password|auth|authorization|credentials?|^key)$",
     re.IGNORECASE,

@@ -153,8 +153,14 @@ def test_functions_that_do_not_fit_are_refused(tmp_path):
         (scored_by("column"), "did you mean 'level'"),
         (scored_by("compute_score"), "no column holds the ground_truth.*answer_column"),
         (scored_by("compute_score", kwargs={"bonus": 1}), "no parameter 'bonus'"),
-        (scored_by("compute_score", kwargs={"ground_truth": "<redacted>"}), "lacks kwargs.ground_truth.*give it again"),
-        (CustomEnv(id="a", import_path=f"{path}:play", kwargs={"depth": "<redacted>"}), "lacks kwargs.depth"),
+        (
+            scored_by("compute_score", kwargs={"ground_truth": "<redacted-by-lossdsl>"}),
+            "lacks kwargs.ground_truth.*give it again",
+        ),
+        (
+            CustomEnv(id="a", import_path=f"{path}:play", kwargs={"depth": "<redacted-by-lossdsl>"}),
+            "lacks kwargs.depth",
+        ),
         (scored_by("compute_scor"), "did you mean 'compute_score'"),
         (attrs.evolve(scored_by("column"), reward=(), tools=(f"{path}:untyped",)), "tools: .*no type annotation"),
         (CustomEnv(id="a", import_path=f"{path}:untyped"), "must be an `async def`"),

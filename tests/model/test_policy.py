@@ -225,6 +225,22 @@ def test_adapters_match_peft_and_can_be_left_out(batch, objective):
     assert_same_gradients(found, gradients_alone(reference, batch, objective))
 
 
+def test_router_that_subclasses_a_linear_layer_gets_no_adapter(batch, objective):
+    model = family_model("chunks")
+    found = policy_gradients(make_policy(model, settings=ModelSettings(lora=LoraSettings())), [batch], objective)
+    assert any("q_proj" in name for name in found) and not any("router" in name for name in found)
+    with pytest.raises(ModelError, match="'router' does more than a linear layer"):
+        Policy(model, ModelSettings(lora=LoraSettings(targets=("router",))))
+
+
+def test_linear_subclass_that_is_linear_gets_an_adapter():
+    model = transformers.FalconForCausalLM(
+        transformers.FalconConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    )
+    policy = Policy(model, ModelSettings(lora=LoraSettings()))
+    assert any("query_key_value.lora_A" in name for name, _ in policy.named_parameters())
+
+
 @pytest.mark.parametrize(("target", "cause"), [("v_prj", "no module called 'v_prj'"), ("lm_head", "tied embedding")])
 def test_bad_adapter_targets_are_refused(target, cause):
     with pytest.raises(ModelError, match=cause):

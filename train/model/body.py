@@ -1,6 +1,6 @@
 """Runs a transformers model up to its head, on a forest or on each path alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -32,6 +32,24 @@ FILLER = Feed(ids=np.array([0, 0]), parents=np.array([-1, 0]), positions=np.aran
 
 
 @attrs.frozen(eq=False)
+class Packing:
+    """A feed laid out as a forest: all that the host works out before the model runs."""
+
+    ids: Ints  # per row
+    positions: Ints  # per row
+    rows: Ints  # per token: the row with the state after it
+    build_mask: Callable[..., ForestMask]  # takes a layer's `window`
+
+    @classmethod
+    def of(cls, feed: Feed, device: torch.device, flash: bool, trimmed: bool) -> "Packing":
+        forest = build_forest(feed.ids, feed.parents, feed.needed)
+        positions = feed.positions[forest.sources]
+        read = np.flatnonzero(np.bincount(forest.rows[feed.needed])) if trimmed else None
+        build_mask = partial(ForestMask.build, forest, positions, device, flash, read=read)
+        return cls(feed.ids[forest.sources], positions, forest.rows, build_mask)
+
+
+@attrs.frozen(eq=False)
 class States:
     values: Tensor  # per row: the head's input, or the logits if the model applies its own head
     rows: Ints  # per token: the row with the state after it
@@ -49,17 +67,15 @@ class Body:
     def on_forest(self, feed: Feed, flash: bool = False) -> States:
         if not len(feed.needed):
             return attrs.evolve(self.on_forest(FILLER, flash), rows=np.zeros_like(feed.ids))
-        forest = build_forest(feed.ids, feed.parents, feed.needed)
-        positions = feed.positions[forest.sources]
-        read = np.flatnonzero(np.bincount(forest.rows[feed.needed])) if self.trimmed else None
-        with packed(partial(ForestMask.build, forest, positions, self.device, flash, read=read)):
+        packing = Packing.of(feed, self.device, flash, self.trimmed)
+        with packed(packing.build_mask):
             values, balancing_loss = self._run(
-                feed.ids[forest.sources],
-                position_ids=to_device(positions, self.device)[None],
+                packing.ids,
+                position_ids=to_device(packing.positions, self.device)[None],
                 # Without a padding mask, transformers searches the positions for packed sequences, on the host.
-                attention_mask=torch.ones(1, len(forest), dtype=torch.bool, device=self.device),
+                attention_mask=torch.ones(1, len(packing.ids), dtype=torch.bool, device=self.device),
             )
-        return States(values, forest.rows, balancing_loss)
+        return States(values, packing.rows, balancing_loss)
 
     def on_paths(self, feed: Feed, group: torch.distributed.ProcessGroup | None = None) -> States:
         """Each rank of `group` makes as many forward passes as the busiest, because each pass gathers weights."""
