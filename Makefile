@@ -36,8 +36,8 @@ bench: .venv-bench/.peers
 gpu:
 	PYTHON=$(PYTHON) benchmarks/gpu.sh
 
-gpu-wheels: .venv-bench/.peers
-	benchmarks/gpu-wheels.sh
+gpu-wheels:
+	PYTHON=$(PYTHON) benchmarks/gpu-wheels.sh
 
 .venv-bench/.peers: pyproject.toml constraints.txt $(wildcard benchmarks/*.txt)
 	$(PYTHON) -m venv .venv-bench
