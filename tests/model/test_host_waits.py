@@ -19,6 +19,8 @@ from tests.language.test_contract import PARTS, ROLLOUTS, compiled, examples
 from tests.model.helpers import HEAD_VARIANTS, random_feed
 from tests.model.test_families import family_model
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="addmm with out_dtype fails on the meta device")
+
 META = torch.device("meta")
 ON_THE_DEVICE = [(axis, tag) for axis, tag in PARTS if axis in ("Core", "Hook")]
 
