@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.results import Timing
+from lossdsl import buffers
 
 # Of the whole gradient's norm. bf16 rounds differently on each side.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 5e-2}
@@ -40,6 +41,7 @@ def interleave(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
 def watch_memory(device: str) -> Callable[[], int]:
     """Returns a function that gives the most bytes in use since now, above those in use now."""
     gc.collect()
+    buffers.release()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 from torch import Tensor
+
+from lossdsl.buffers import empty_gradient, empty_logits
 
 # (start, logprobs, entropy) -> the loss of the rows from `start` on
 RowLoss = Callable[[int, Tensor, Tensor | None], Tensor]
@@ -19,8 +20,6 @@ _TILE_ROWS = {"cpu": 512, "cuda": 4096}
 _MAX_TILE_LOGITS = {"cpu": 2**27, "cuda": 2**30}
 # A CPU walks a tile in strips of this many logits, so that the softmax's passes stay in its cache.
 _STRIP_LOGITS = 2**22
-_HUGE_PAGE_BYTES = 2**22
-_CACHE_LINE_BYTES = 64
 
 
 def maths_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -127,7 +126,7 @@ class _Tiles:
         """Sums over tiles are kept in fp32."""
         # The first tile overwrites the weight's gradient, which saves a pass over the largest tensor here.
         self._fresh = len(self._targets) > 0
-        weight = _empty(self._weight.shape, self.dtype, self._hidden.device) if wanted[1] else None
+        weight = empty_gradient(self._weight.shape, self.dtype, self._hidden.device) if wanted[1] else None
         return [
             self._hidden.new_zeros(self._hidden.shape) if wanted[0] else None,
             weight if weight is None or self._fresh else weight.zero_(),
@@ -201,32 +200,11 @@ def _slices(start: int, stop: int, size: int) -> list[slice]:
 
 def _tile_rows(rows: int, vocabulary: int, longest: int, device: torch.device) -> int:
     kind = "cpu" if device.type == "cpu" else "cuda"
-    if longest:
+    if longest or not rows or kind == "cuda":
         return max(_TILE_ROWS[kind], min(longest, _MAX_TILE_LOGITS[kind] // vocabulary))
-    # Tiles of one size, because a last tile of a few rows would still cost its passes over the weight.
-    return math.ceil(rows / math.ceil(rows / _TILE_ROWS[kind])) if rows and kind == "cpu" else _TILE_ROWS[kind]
-
-
-def empty_logits(rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a CPU, rows start an odd number of cache lines apart.
-
-    Most vocabularies are a multiple of a large power of two. A column of logits would then fall into a few cache sets,
-    which slows the matmuls by up to a tenth.
-    """
-    line = _CACHE_LINE_BYTES // dtype.itemsize
-    stride = (math.ceil(vocabulary / line) | 1) * line if device.type == "cpu" else vocabulary
-    return _empty((rows, stride), dtype, device)[:, :vocabulary]
-
-
-def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """numpy asks the system for huge pages, which are several times quicker to touch for the first time."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
-        return torch.empty(shape, dtype=dtype, device=device)
-    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE_BYTES
-    # Not a view of another tensor, or autograd would copy a gradient in order to add to it.
-    return torch.frombuffer(memory[start : start + size].data, dtype=dtype).view(*shape).detach()
+    # Tiles of about one size, because a last tile of a few rows would still cost its passes over the weight.
+    even = rows / math.ceil(rows / _TILE_ROWS[kind])
+    return min(_TILE_ROWS[kind], 16 * math.ceil(even / 16))
 
 
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:

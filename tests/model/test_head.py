@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lossdsl import head
+from lossdsl import buffers, head
 from tests.model.helpers import HEAD_VARIANTS, NEEDS_INDUCTOR, head_errors
 
 
@@ -11,7 +11,7 @@ from tests.model.helpers import HEAD_VARIANTS, NEEDS_INDUCTOR, head_errors
 def small_tiles(monkeypatch):
     monkeypatch.setitem(head._TILE_ROWS, "cpu", 8)
     monkeypatch.setitem(head._MAX_TILE_LOGITS, "cpu", 0)
-    monkeypatch.setattr(head, "_HUGE_PAGE_BYTES", 1)
+    monkeypatch.setattr(buffers, "_LARGE_BYTES", 1)
 
 
 @pytest.mark.parametrize("variant", HEAD_VARIANTS)
@@ -32,6 +32,29 @@ def test_a_kept_graph_gives_the_same_gradient_again():
     loss = 3 * head.Head(weight).loss(hidden, torch.arange(5), torch.ones(5), lambda _, logprobs, __: logprobs.sum())
     first = [gradient.clone() for gradient in torch.autograd.grad(loss, (hidden, weight), retain_graph=True)]
     torch.testing.assert_close(list(torch.autograd.grad(loss, (hidden, weight))), first)
+
+
+def test_a_gradient_keeps_its_memory_until_the_last_view_of_it_is_gone():
+    hidden, weight = torch.randn(5, 4), torch.randn(6, 4, requires_grad=True)
+
+    def gradient(slope):
+        loss = head.Head(weight).loss(hidden, torch.arange(5), torch.ones(5), lambda _, own, __: slope * own.sum())
+        return torch.autograd.grad(loss, weight)[0]
+
+    row = gradient(1.0)[0].numpy()
+    address, expected = row.ctypes.data, row.copy()
+    others = [gradient(2.0) for _ in range(3)]
+    assert (row == expected).all() and address not in [other.data_ptr() for other in others]
+    del others, row
+    assert gradient(3.0).data_ptr() == address
+
+
+@pytest.mark.parametrize("variant", HEAD_VARIANTS)
+def test_what_reused_memory_held_has_no_effect(variant):
+    cpu = torch.device("cpu")
+    buffers.empty_gradient((100_000,), torch.float32, cpu).fill_(torch.nan)
+    buffers.empty_logits(1, 100_000, torch.float32, cpu).fill_(torch.nan)
+    assert head_errors("cpu", torch.float32, 33, **HEAD_VARIANTS[variant]).max() < 1e-5
 
 
 @pytest.fixture
