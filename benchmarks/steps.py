@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from benchmarks.measuring import require_equal, seconds_of
-from benchmarks.peer_heads import PEERS, tuned
+from benchmarks.peer_heads import PEERS, PeerHead, tuned
 from benchmarks.preparing import prepare_and_pack
 from benchmarks.results import Row, Timing
 from benchmarks.sides import Job, Side
@@ -36,7 +36,7 @@ _TRAINERS = {
 
 
 def _target(side: str, workload: str, device: str) -> float | None:
-    if side == _PACKED:
+    if side.startswith(_PACKED):
         return {"agent": 2, "long prompt": 4, "reasoning": 1.05 if device == "cuda" else 1.2}[workload]
     if side == _ASYNC:
         return 1.3 if device == "cuda" else None
@@ -52,10 +52,13 @@ def run(setting: Setting) -> Iterator[Row]:
     for peer in PEERS:
         with contextlib.suppress(ImportError):
             heads.append(tuned(peer, scale, *scale.model_head))
-    head = min(heads, key=lambda pair: pair[0])[1] if heads else None
+    # The best heads are close in that trial, so a CPU races two of them. A GPU has no time to compile another side.
+    best = [head for _, head in sorted(heads, key=lambda pair: pair[0])[: 2 if scale.device == "cpu" else 1]]
+    packed = {f"{_PACKED}, head of {head}": head for head in best} or {_PACKED: None}
+    names = [*(name for name in _TRAINERS if name != _PACKED), *packed]
 
     with contextlib.ExitStack() as stack:
-        sides = {name: Side(setting.folder / f"{number}.log") for number, name in enumerate(_TRAINERS)}
+        sides = {name: Side(setting.folder / f"{number}.log") for number, name in enumerate(names)}
         for side in sides.values():
             stack.callback(side.close)
         for workload in WORKLOADS:
@@ -67,41 +70,34 @@ def run(setting: Setting) -> Iterator[Row]:
             for budget, max_tokens in {"whole group": _WHOLE_GROUP, "16k budget": 16_384 // scale.divisor}.items():
                 name, whole = f"Step, {workload.name}, {budget}", max_tokens == _WHOLE_GROUP
                 job = Job(
-                    "",
-                    scale,
-                    model,
-                    groups if whole else groups[:_CUT_GROUPS],
-                    max_tokens,
-                    setting.folder / "jobs",
-                    head,
+                    "", scale, model, groups if whole else groups[:_CUT_GROUPS], max_tokens, setting.folder / "jobs"
                 )
                 # Trimming its padding can make smaller micro-batches faster for TRL, and any budget allows them.
                 left_out = () if whole else (_TRL_ALONE, _ASYNC) if scale.device == "cpu" else (_TRL_ALONE,)
-                times = _race({key: side for key, side in sides.items() if key not in left_out}, job)
+                times = _race({key: side for key, side in sides.items() if key not in left_out}, job, packed)
                 ours = times.pop(_OURS)
                 for side, theirs in times.items():
                     target = _target(side, workload.name, scale.device) if whole else None
                     if isinstance(theirs, ImportError):
                         yield Row.not_run(name, side, theirs, target)
                     else:
-                        yield Row.speed_up(
-                            name, f"{side}, head of {head}" if side == _PACKED else side, ours, theirs, target
-                        )
+                        yield Row.speed_up(name, side, ours, theirs, target)
                 if whole:
                     work = functools.partial(prepare_and_pack, policy, objective, max_tokens=max_tokens)
                     preparing = Timing([seconds_of(functools.partial(work, group)) for group in groups[1:]])
                     yield Row.cost(f"Prepare and pack, {workload.name}", "the step", preparing, ours, 0.02)
 
 
-def _race(sides: dict[str, Side], job: Job) -> dict[str, Timing | ImportError]:
+def _race(sides: dict[str, Side], job: Job, heads: dict[str, PeerHead | None]) -> dict[str, Timing | ImportError]:
     """Checks the gradient of each side's first step, and then has them take turns at the others."""
     results: dict[str, Timing | ImportError] = {}
     job.folder.mkdir()
     for number, (name, side) in enumerate(sides.items()):
         max_tokens = 1 if name == _TRL_ALONE else job.max_tokens
-        own = attrs.evolve(job, trainer=_TRAINERS[name], max_tokens=max_tokens, folder=job.folder / str(number))
+        trainer, folder = _TRAINERS[_PACKED if name in heads else name], job.folder / str(number)
+        own = attrs.evolve(job, trainer=trainer, max_tokens=max_tokens, folder=folder, head=heads.get(name))
         try:
-            if name == _PACKED and job.head is None:
+            if name in heads and own.head is None:
                 raise ImportError("no peer's head can be imported")
             side.start(own)
         except ImportError as error:

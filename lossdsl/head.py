@@ -200,11 +200,13 @@ def _slices(start: int, stop: int, size: int) -> list[slice]:
 
 def _tile_rows(rows: int, vocabulary: int, longest: int, device: torch.device) -> int:
     kind = "cpu" if device.type == "cpu" else "cuda"
+    limit = _MAX_TILE_LOGITS[kind] // vocabulary
+    # A small vocabulary gets more rows, for faster matmuls and fewer runs of the terms.
+    usual = max(_TILE_ROWS[kind], limit // 4)
     if longest or not rows or kind == "cuda":
-        return max(_TILE_ROWS[kind], min(longest, _MAX_TILE_LOGITS[kind] // vocabulary))
+        return max(usual, min(longest, limit))
     # Tiles of about one size, because a last tile of a few rows would still cost its passes over the weight.
-    even = rows / math.ceil(rows / _TILE_ROWS[kind])
-    return min(_TILE_ROWS[kind], 16 * math.ceil(even / 16))
+    return min(usual, 16 * math.ceil(rows / math.ceil(rows / usual) / 16))
 
 
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
